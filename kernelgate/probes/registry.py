@@ -1,14 +1,17 @@
 """Finding the probe for a feature's name."""
 
+import functools
 import importlib
+import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from kernelgate.status import Status
 
-_FAMILIES = ("cluster", "compile", "dtype", "flex", "tma", "torch", "triton")
+Toolchain = Literal["nvrtc", "triton"]
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,13 @@ class Outcome:
 class Probe:
     pattern: str
     function: Callable[..., Outcome]
-    members: Callable[[], Iterable[str]] | None
-    packages: tuple[str, ...]
+    members: Callable[[], Iterable[str]] | None = None
+    packages: tuple[str, ...] = ()
+    toolchain: Toolchain | None = None  # for a probe that only compiles
 
-    def run(self, name: str) -> Outcome:
+    def run(self, name: str, *args: str) -> Outcome:
         prefix, star, _ = self.pattern.partition("*")
-        return self.function(name.removeprefix(prefix)) if star else self.function()
+        return self.function(name.removeprefix(prefix), *args) if star else self.function(*args)
 
 
 F = TypeVar("F", bound=Callable[..., Outcome])
@@ -50,8 +54,19 @@ def probe(
     return register
 
 
-def find(name: str) -> Probe | None:
-    return next((probe for probe in _loaded() if fnmatchcase(name, probe.pattern)), None)
+def compiles(pattern: str, toolchain: Toolchain) -> Callable[[F], F]:
+    """Register the form of a probe that needs no GPU and no torch. Its last argument is a target such as `sm_100a`."""
+
+    def register(function: F) -> F:
+        _probes.append(Probe(pattern, function, toolchain=toolchain))
+        return function
+
+    return register
+
+
+def find(name: str, *, compile_only: bool = False) -> Probe | None:
+    kind = (probe for probe in _loaded() if bool(probe.toolchain) == compile_only)
+    return next((probe for probe in kind if fnmatchcase(name, probe.pattern)), None)
 
 
 def expand(pattern: str) -> list[str]:
@@ -63,10 +78,13 @@ def expand(pattern: str) -> list[str]:
             names.append(prefix)
         elif probe.members and (prefix.startswith(fixed := pattern.partition("*")[0]) or fixed.startswith(prefix)):
             names += [prefix + ending for ending in probe.members()]
-    return [name for name in names if fnmatchcase(name, pattern)]
+    return [name for name in dict.fromkeys(names) if fnmatchcase(name, pattern)]
 
 
+@functools.cache
 def _loaded() -> list[Probe]:
-    for family in _FAMILIES:
-        importlib.import_module(f"{__package__}.{family}")
+    """A module whose name ends in `_kernels` holds what a probe launches, and may import Triton or torch."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if not module.name.endswith("_kernels"):
+            importlib.import_module(f"{__package__}.{module.name}")
     return _probes
