@@ -38,7 +38,6 @@ def need_nvrtc() -> None:
 
 def include_folder() -> Path:
     need_nvrtc()
-    need("cuda.pathfinder", "cuda-pathfinder")
     from kernelgate.cuda import headers
 
     return headers.folder()

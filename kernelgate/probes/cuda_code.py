@@ -1,0 +1,39 @@
+"""Compiling CUDA C++ for a target, with no GPU or torch, and reading what the compiler made of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kernelgate.probes import support
+from kernelgate.probes.registry import Outcome
+from kernelgate.status import Status
+
+
+def assemble(
+    source: str,
+    arch: str,
+    expect: Sequence[str],
+    *,
+    defines: Mapping[str, object] | None = None,
+    include: Sequence[Path] = (),
+) -> Outcome:
+    """Build machine code, with the stack's headers if it has any, and look for each expected string in the PTX."""
+    support.need_nvrtc()
+    from kernelgate.cuda import compiler, headers
+
+    try:
+        binary = compiler.build(source, arch, defines, [*include, *headers.folders()])
+    except compiler.CompileError as error:
+        headers.blame_missing_wheel(error)
+        return support.refusal(error) or support.unsupported("toolchain", error)
+    if not binary.cubin:
+        return support.unsupported("toolchain", f"NVRTC makes no machine code for {arch}, so nothing checks the PTX")
+    if lacking := missing(binary.ptx, expect):
+        return Outcome(Status.EMULATED, f"it builds for {arch}, but with no {' or '.join(lacking)} in the PTX")
+    seen = f", with {' and '.join(expect)} in the PTX" if expect else ""
+    return Outcome(Status.COMPILES, f"it builds for {arch}{seen}")
+
+
+def missing(ptx: str, expect: Sequence[str]) -> list[str]:
+    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.DOTALL)
+    return [text for text in expect if text not in code]
