@@ -4,22 +4,18 @@ It accepts a made-up option without complaint, and even copies it into the gener
 if it changes the instructions that run, and the answer stays right.
 """
 
-import contextlib
 import functools
-import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
-from kernelgate.probes import support
+from kernelgate.probes import inductor, support, triton_code
 from kernelgate.probes.registry import Outcome, probe
 from kernelgate.status import Status, Unanswerable
 
 _SHAPE = (1, 2, 256, 64)
 _BLOCK = 128
-_environment: dict[str, str] = {}
+# Rounding the weights and the output to FP8 costs about 3%. No element can be held to that, so the whole output is.
+_FP8_ERROR = 0.08
 
 
 class Run(NamedTuple):
@@ -46,6 +42,22 @@ def use_tma() -> Outcome:
 @probe("flex.prescale_qk")
 def prescale_qk() -> Outcome:
     return option("PRESCALE_QK")
+
+
+@probe("flex.fp8")
+def fp8() -> Outcome:
+    try:
+        run = _attend((), fp8=True)
+    except RuntimeError as error:
+        if not (refusal := re.search(r"type fp8\w+ not supported in this architecture", str(error))):
+            raise
+        return support.unsupported("hardware", refusal[0])
+    if not run.right:
+        return Outcome(Status.WRONG, "FlexAttention on FP8 inputs gave the wrong answer")
+    matrix = triton_code.matrix_instructions(" ".join(run.instructions))
+    native = bool(matrix) and all(re.search(r"e4m3|kind::f8", instruction) for instruction in matrix)
+    what = f"FlexAttention on FP8 inputs is right, with {', '.join(matrix) or 'no matrix instruction'}"
+    return Outcome(Status.SUPPORTED if native else Status.EMULATED, what)
 
 
 @probe("flex.flash_backend", packages=["flash-attn", "flash-attn-4", "nvidia-cutlass-dsl"])
@@ -83,17 +95,17 @@ def option(name: str, instruction: str | None = None) -> Outcome:
 
 
 @functools.cache
-def _attend(options: tuple[tuple[str, Any], ...], poisoned: bool = False) -> Run:
+def _attend(options: tuple[tuple[str, Any], ...], poisoned: bool = False, fp8: bool = False) -> Run:
     """Compile from nothing and run, with each query seeing the earlier keys of the first block only."""
     torch = support.torch_on_gpu()
-    support.need("triton", "Triton")
-    from torch._inductor.utils import fresh_cache
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     def allowed(batch: Any, head: Any, query: Any, key: Any) -> Any:
         return (key <= query) & (key < _BLOCK)
 
     q, k, v = (torch.randn(_SHAPE, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    if fp8:  # whose matrix instructions may want the values by column
+        q, k, v = (x.to(torch.float8_e4m3fn) for x in (q, k, v.mT.contiguous().mT))
     at = torch.arange(_SHAPE[2], device="cuda")
     scores = q.double() @ k.double().mT / _SHAPE[3] ** 0.5
     reference = scores.masked_fill(~allowed(0, 0, at[:, None], at[None]), -torch.inf).softmax(-1) @ v.double()
@@ -101,21 +113,12 @@ def _attend(options: tuple[tuple[str, Any], ...], poisoned: bool = False) -> Run
         v[:, :, _BLOCK:] = torch.nan
     mask = create_block_mask(allowed, None, None, _SHAPE[2], _SHAPE[2], device="cuda", BLOCK_SIZE=_BLOCK)
 
-    torch.compiler.reset()
-    with _inductors_environment(), fresh_cache(), torch._inductor.config.patch(compile_threads=1):
+    with inductor.from_nothing() as work:
         out = torch.compile(flex_attention, fullgraph=True)(q, k, v, block_mask=mask, kernel_options=dict(options))
-        cache = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
-        ptx = "\n".join(file.read_text() for file in sorted(cache.rglob("*.ptx"), key=lambda file: file.name))
-        source = "\n".join(file.read_text() for file in cache.rglob("*.py"))
-    if not ptx and ("BACKEND", "FLASH") not in options:
+    if not work.ptx and ("BACKEND", "FLASH") not in options:
         raise Unanswerable("torch.compile left no PTX to read")
-    instructions = re.findall(r"^\s+(?:@!?%\w+\s+)?([a-z][\w.:]+)\s", ptx, re.MULTILINE)
-    return Run(support.close(out, reference, 0.02), tuple(instructions), source)
-
-
-@contextlib.contextmanager
-def _inductors_environment() -> Iterator[None]:
-    """Inductor points Triton at another ptxas, once and for good. Only these probes should see that."""
-    with mock.patch.dict(os.environ, _environment):
-        yield
-        _environment.update(os.environ)
+    if fp8:
+        right = bool((out.double() - reference).norm() <= _FP8_ERROR * reference.norm())
+    else:
+        right = support.close(out, reference, 0.02)
+    return Run(right, work.instructions, work.source)
