@@ -55,7 +55,7 @@ def test_a_swizzle_that_nobody_has_seen_is_found_and_one_in_a_comment_is_not(tmp
             CU_TENSOR_MAP_SWIZZLE_512B = 1 << 4 } CUtensorMapSwizzle;
     """)
     monkeypatch.setattr(headers, "folder", lambda: tmp_path)
-    assert registry.expand("tma.*") == ["tma.swizzle_512b", "tma.swizzle_none", "tma.swizzle_spiral"]
+    assert registry.expand("tma.swizzle_*") == ["tma.swizzle_512b", "tma.swizzle_none", "tma.swizzle_spiral"]
     assert sorted(headers.constants("CU_TENSOR_MAP_SWIZZLE_", tmp_path).values()) == [0, 1, 16]
     assert registry.find("tma.swizzle_96b").run("tma.swizzle_96b").status == "absent"
 
@@ -95,6 +95,13 @@ def test_a_flex_option_counts_only_if_it_took_effect(monkeypatch, with_option, s
         ("cuLaunchKernelEx", "declared"),
         ("CU_TENSOR_MAP_SWIZZLE_128B", "declared"),
         ("CU_TENSOR_MAP_SWIZZLE_256B", "absent"),
+        ("cudaMallocAsync", "declared"),
+        ("cudaLaunchAttributeClusterDimension", "declared"),
+        ("cudaLaunchAttributeClusterDimensionDynamic", "absent"),
+        ("cudaDSMEMalloc", "absent"),
+        ("cudaClusterMemoryBarrier", "absent"),
+        ("cudaMemPoolAttr*", "declared"),
+        ("cudaDSMEM*", "absent"),
     ],
 )
 def test_symbols(subject, status):

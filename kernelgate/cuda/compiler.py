@@ -48,9 +48,10 @@ def build(
     defines: Mapping[str, object] | None = None,
     include: Sequence[Path] = (),
     headers: Mapping[str, str] | None = None,
+    flags: Sequence[str] = (),
 ) -> Binary:
     """Compile to machine code. PTX alone would prove little: NVRTC passes invented instructions through to it."""
-    options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space"]
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space", *flags]
     options += [f"-D{name}={value}" for name, value in (defines or {}).items()]
     options += [f"-I{folder}" for folder in include]
     names, texts = [name.encode() for name in headers or {}], [text.encode() for text in (headers or {}).values()]

@@ -1,9 +1,11 @@
 """The stack's own CUDA headers, and what they declare."""
 
 import contextlib
+import fnmatch
 import functools
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,46 @@ _C_LIBRARY = {
     "typedef unsigned long uint64_t;",
 }
 
+# The runtime's headers hide their functions from NVRTC, so it poses as a host compiler. Only names matter: the
+# qualifiers of crt/host_defines.h are defined here, so that its wheel isn't needed.
+_AS_HOST = """
+#undef __CUDACC_RTC__
+#undef __CUDACC_RTC_MINIMAL__
+#undef __DRIVER_TYPES_H__
+#undef __CUDA_RUNTIME_API_H__
+#undef __LIBRARY_TYPES_H__
+#undef __SURFACE_TYPES_H__
+#undef __TEXTURE_TYPES_H__
+#undef CUDART_VERSION
+#undef __host__
+#define __host__
+#define __HOST_DEFINES_H__
+#define __CUDA_DEVICE_RUNTIME_API_H__
+#define __device_builtin__
+#define __cudart_builtin__
+#define CUDARTAPI
+#define CUDART_CB
+"""
+_STAND_INS = _C_LIBRARY | {
+    "limits.h": "",
+    "stddef.h": "",
+    "crt/host_defines.h": "",
+    "cuda_runtime.h": "#include <cuda_runtime_api.h>",
+    "cuda_fp16.h": "",
+    "cuda_bf16.h": "#define __CUDA_BF16_TYPES_EXIST__",
+    "cuda_fp8.h": "#define __CUDA_FP8_TYPES_EXIST__",
+}
+
+
+class Api(NamedTuple):
+    header: str
+    beside: tuple[str, ...] = ()  # the other headers that hold its names
+
+
+DRIVER = Api("cuda.h")
+RUNTIME = Api("cuda_runtime_api.h", ("driver_types.h", "library_types.h", "surface_types.h", "texture_types.h"))
+NCCL = Api("nccl.h")
+
 
 class Part(NamedTuple):
     """The headers that one wheel brings."""
@@ -29,8 +71,7 @@ class Part(NamedTuple):
     pattern: str  # what an #include of one of them looks like
 
     def folder(self) -> Path | None:
-        wheels = (Path(entry, "nvidia", place).absolute() for entry in sys.path for place in self.places)
-        if found := next((path for path in wheels if (path / self.marker).is_file()), None):
+        if found := _in_wheels(self.places, self.marker):
             return found
         system = _system_folder(self.library)
         return system if system and (system / self.marker).is_file() else None
@@ -48,7 +89,6 @@ _RUNTIME = Part(
 )
 _PARTS = (
     _RUNTIME,
-    Part("nvidia-cuda-crt", "crt/host_defines.h", ("cu13/include", "cuda_nvcc/include"), "cudart", r"crt/.+"),
     Part(
         "nvidia-cuda-cccl",
         "cuda/atomic",
@@ -56,6 +96,7 @@ _PARTS = (
         "cccl",
         r"(cuda|nv|cub|thrust)/.+",
     ),
+    Part("nvidia-cuda-crt", "crt/host_defines.h", ("cu13/include", "cuda_nvcc/include"), "cudart", r"crt/.+"),
 )
 
 
@@ -68,7 +109,17 @@ def folder() -> Path:
 
 def folders() -> list[Path]:
     """The include folders of the runtime's, crt's and cccl's headers, as far as the stack has them."""
-    return list(dict.fromkeys(found for part in _PARTS if (found := part.folder())))
+    found = dict.fromkeys(path for part in _PARTS if (path := part.folder()))
+    # A system toolkit that fills one gap has all the other headers too, so it mustn't come before a wheel.
+    return sorted(
+        found, key=lambda path: not any(path.match(f"nvidia/{place}") for part in _PARTS for place in part.places)
+    )
+
+
+def nccl_folder() -> Path:
+    if (found := _in_wheels(["nccl/include"], "nccl.h")) is None:
+        raise Unanswerable("nccl.h isn't installed in this stack (the nvidia-nccl-cu13 and -cu12 packages have it)")
+    return found
 
 
 def blame_missing_wheel(error: compiler.CompileError) -> None:
@@ -86,11 +137,11 @@ def constants(prefix: str, include: Path) -> dict[str, int]:
     The text only suggests names. The compiler decides, since some are only in a comment or a dead #if.
     """
     words = set(re.findall(rf"\b{re.escape(prefix)}\w*", (include / "cuda.h").read_text(errors="replace")))
-    _ptx("", include)  # a header that doesn't compile at all mustn't look like one that declares nothing
+    _check(include, DRIVER)
     found = {}
     for word in sorted(words):
         try:
-            ptx = _ptx(f"__device__ long long value = (long long)({word}) * 2 + 1;", include)
+            ptx = _ptx(f"__device__ long long value = (long long)({word}) * 2 + 1;", include, DRIVER)
         except compiler.CompileError:
             continue
         # Made odd because PTX leaves out an initial value of zero.
@@ -99,19 +150,46 @@ def constants(prefix: str, include: Path) -> dict[str, int]:
     return found
 
 
-def declares(name: str, include: Path) -> bool:
-    """Whether cuda.h has a macro, function, type or enumerator of this name."""
-    _ptx("", include)
+def declares(name: str, include: Path, api: Api = DRIVER) -> bool:
+    """Whether the header has a macro, function, type or enumerator of this name."""
+    _check(include, api)
     try:
-        _ptx(f"#ifndef {name}\nnamespace look {{ using ::{name}; }}\n#endif", include)
+        _ptx(f"#ifndef {name}\nnamespace look {{ using ::{name}; }}\n#endif", include, api)
     except compiler.CompileError:
         return False
     return True
 
 
-def _ptx(code: str, include: Path) -> str:
-    source = f"#include <cuda.h>\n{code}"
-    return compiler.build(source, "sm_80", include=[include], headers=_C_LIBRARY).ptx
+def matching(pattern: str, include: Path, api: Api) -> Iterator[str]:
+    """The declared names that match a name or a `*` pattern. As in `constants`, the text only suggests them."""
+    words = {pattern}
+    if "*" in pattern:
+        _check(include, api)
+        paths = [include / name for name in (api.header, *api.beside)]
+        text = "\n".join(path.read_text(errors="replace") for path in paths if path.is_file())
+        words = set(fnmatch.filter(set(re.findall(r"\b[A-Za-z]\w*", text)), pattern))
+    return (word for word in sorted(words) if declares(word, include, api))
+
+
+@functools.cache
+def _check(include: Path, api: Api) -> None:
+    """A header that doesn't compile at all mustn't look like one that declares nothing."""
+    try:
+        _ptx("", include, api)
+    except compiler.CompileError as error:
+        blame_missing_wheel(error)
+        raise Unanswerable(f"{api.header} can't be read: {error}") from error
+
+
+def _ptx(code: str, include: Path, api: Api) -> str:
+    # Without --minimal, NVRTC's built-in copy of the runtime's types would answer, and it is of NVRTC's own release.
+    source = "\n".join([_AS_HOST, *(f"#include <{name}>" for name in (api.header, *api.beside)), code])
+    return compiler.build(source, "sm_80", include=[include, folder()], headers=_STAND_INS, flags=["--minimal"]).ptx
+
+
+def _in_wheels(places: Sequence[str], marker: str) -> Path | None:
+    candidates = (Path(entry, "nvidia", place).absolute() for entry in sys.path for place in places)
+    return next((path for path in candidates if (path / marker).is_file()), None)
 
 
 @functools.cache

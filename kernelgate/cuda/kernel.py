@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,24 @@ def arch(device: int) -> str:
     return compiler.arch_for(*torch.cuda.get_device_capability(device))
 
 
+def launch_attribute(name: str, member: str, value: int | Mapping[str, object]) -> Any:
+    """CU_LAUNCH_ATTRIBUTE_`name`, with that member of its union set to a number or to a struct's fields."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    if isinstance(value, int):
+        setattr(attribute.value, member, value)
+    else:
+        for field, content in value.items():
+            setattr(getattr(attribute.value, member), field, content)
+    return attribute
+
+
 class Kernel:
     def __init__(self, cubin: bytes, name: str, device: int) -> None:
         self.name, self._device = name, device
         torch.cuda.init()
         self._context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, device))
-        with self._current():
+        with self.current():
             self._function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), name.encode())
 
     @classmethod
@@ -59,9 +71,18 @@ class Kernel:
         finally:
             driver.cuCtxPopCurrent()
 
+    def launch_with(self, attributes: Sequence[Any], blocks: int, threads: int, *args: Any) -> None:
+        """`launch` with any launch attributes. It is slower, since their configuration can't be cached."""
+        values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        config = _config.__wrapped__(blocks, threads, 0, torch.cuda.current_stream(self._device).cuda_stream)
+        config.attrs, config.numAttrs = list(attributes), len(attributes)
+        with self.current():
+            call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
+
     def allow_large_clusters(self) -> None:
         """Opt in to cluster sizes that CUDA doesn't promise on every GPU."""
-        with self._current():
+        with self.current():
             attribute = _Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             call(driver.cuFuncSetAttribute, self._function, attribute, 1)
 
@@ -71,11 +92,12 @@ class Kernel:
             "spill_bytes": _Attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
             "shared_bytes": _Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
         }
-        with self._current():
+        with self.current():
             return {name: call(driver.cuFuncGetAttribute, key, self._function) for name, key in attributes.items()}
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
+        """Make the kernel's context the thread's, for driver calls that act on that."""
         call(driver.cuCtxPushCurrent, self._context)
         try:
             yield

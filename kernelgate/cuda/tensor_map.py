@@ -1,6 +1,7 @@
-"""TMA descriptors."""
+"""TMA descriptors, to pass to a kernel by value. Shapes are in torch's order, outermost first."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,26 +12,34 @@ _BYTES = 128
 _UINT16 = 1  # CU_TENSOR_MAP_DATA_TYPE_UINT16
 
 
-def tiled_16bit(matrix: torch.Tensor, swizzle: int) -> Any:
-    """A descriptor whose one tile is a whole contiguous matrix of 16-bit elements, to pass to a kernel by value.
+def tiled_16bit(tensor: torch.Tensor, swizzle: int = 0, *, promotion: int = 0, tile: Sequence[int] = ()) -> Any:
+    """For a tensor of 16-bit elements. By default its one tile is the whole tensor."""
+    return tiled(tensor, _UINT16, tensor.shape, tile or tensor.shape, swizzle, promotion)
 
-    It calls the driver itself because cuda-bindings takes only the swizzles that it was built with.
+
+def tiled(
+    tensor: torch.Tensor, dtype: int, shape: Sequence[int], tile: Sequence[int], swizzle: int = 0, promotion: int = 0
+) -> Any:
+    """`shape` and `tile` count elements of `dtype`, which for a packed type aren't the tensor's own.
+
+    It calls the driver itself because cuda-bindings takes only the enumerators that it was built with.
     """
-    rows, cols = matrix.shape
+    rank = len(shape)
+    strides = [stride * tensor.element_size() for stride in tensor.stride()[:-1]]
     space = ctypes.create_string_buffer(2 * _BYTES)
     descriptor = (ctypes.c_char * _BYTES).from_buffer(space, -ctypes.addressof(space) % _BYTES)
     code = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
         descriptor,
-        _UINT16,
-        2,  # rank
-        ctypes.c_void_p(matrix.data_ptr()),
-        (ctypes.c_uint64 * 2)(cols, rows),
-        (ctypes.c_uint64 * 1)(2 * cols),  # bytes from row to row
-        (ctypes.c_uint32 * 2)(cols, rows),  # the tile
-        (ctypes.c_uint32 * 2)(1, 1),  # element strides
+        dtype,
+        rank,
+        ctypes.c_void_p(tensor.data_ptr()),
+        (ctypes.c_uint64 * rank)(*reversed(shape)),
+        (ctypes.c_uint64 * rank)(*reversed(strides)),
+        (ctypes.c_uint32 * rank)(*reversed(tile)),
+        (ctypes.c_uint32 * rank)(*[1] * rank),  # element strides
         0,  # no interleaving
         swizzle,
-        0,  # no L2 promotion
+        promotion,
         0,  # zeros out of bounds
     )
     if code:

@@ -3,10 +3,39 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from kernelgate.probes import support
 from kernelgate.probes.registry import Outcome
 from kernelgate.status import Status
+
+if TYPE_CHECKING:
+    from kernelgate.cuda.kernel import Kernel
+
+
+class Program:
+    """One kernel of the probes' .cu files, and the instructions that show its feature.
+
+    The kernel's name in capitals is defined, so that a file can leave out others that the target would refuse.
+    """
+
+    def __init__(self, file: str, name: str, *expect: str) -> None:
+        self.file, self.name, self.expect = file, name, expect
+        self.defines: dict[str, Any] = {name.upper(): 1}
+
+    def assemble(self, arch: str, *, caveat: str = "") -> Outcome:
+        outcome = assemble(support.source(self.file), arch, self.expect, defines=self.defines)
+        if caveat and outcome.status == Status.COMPILES:
+            return Outcome(outcome.status, f"{outcome.reason}; {caveat}")
+        return outcome
+
+    def load(self) -> tuple["Kernel", str]:
+        return support.build(self.file, self.name, headers=True, **self.defines)
+
+    def judge(self, ptx: str, right: bool, what: str) -> Outcome:
+        if right and (lacking := missing(ptx, self.expect)):
+            return Outcome(Status.EMULATED, f"{what}, but with no {' or '.join(lacking)} in the PTX")
+        return support.checked(right, what)
 
 
 def assemble(

@@ -1,7 +1,9 @@
 """Features that a watchlist defines itself: by a name to look for, or by a function to run."""
 
+import contextlib
 import importlib
 import inspect
+import itertools
 import pkgutil
 import re
 from fnmatch import fnmatchcase
@@ -10,6 +12,8 @@ from typing import Any
 from kernelgate.probes import support
 from kernelgate.probes.registry import Outcome
 from kernelgate.status import Status, Unanswerable
+
+_C_NAME = re.compile(r"(CU(DA(RT)?)?_|CU[a-z]|cu(da)?[A-Z]|(CU|CUDA|cu|cuda)?\*|nccl|NCCL)[\w*]*", re.ASCII)
 
 
 def symbol(subject: str, *, needs_probe: bool = False) -> Outcome:
@@ -62,12 +66,21 @@ def _parameters(target: Any) -> list[str]:
         return []
 
 
-def _c_name(name: str) -> Outcome:
-    if not re.fullmatch(r"(CU|cu[A-Z])\w*", name):
-        raise Unanswerable("on a stack, only whole C names in cuda.h are looked for")
-    folder = support.include_folder()
+def _c_name(subject: str) -> Outcome:
+    """A name of CUDA's driver, its runtime or NCCL, or a pattern. Another library's name mustn't be called absent."""
+    if not _C_NAME.fullmatch(subject):
+        raise Unanswerable("on a stack, only the C names of CUDA's driver, its runtime and NCCL are looked for")
+    support.need_nvrtc()
     from kernelgate.cuda import headers
 
-    if not headers.declares(name, folder):
-        return Outcome(Status.ABSENT, f"cuda.h doesn't declare {name}")
-    return Outcome(Status.DECLARED, f"cuda.h declares {name}; nothing was run")
+    if subject.startswith(("nccl", "NCCL")):
+        places = [(headers.nccl_folder(), headers.NCCL)]
+    else:
+        places = [(headers.folder(), headers.DRIVER), (headers.folder(), headers.RUNTIME)]
+    if subject.startswith("*"):
+        with contextlib.suppress(Unanswerable):
+            places.append((headers.nccl_folder(), headers.NCCL))
+    for folder, api in places:
+        if found := list(itertools.islice(headers.matching(subject, folder, api), 4)):
+            return Outcome(Status.DECLARED, f"{api.header} declares {', '.join(found)}; nothing was run")
+    return Outcome(Status.ABSENT, f"{subject} isn't declared in {' or '.join(api.header for _, api in places)}")

@@ -3,11 +3,12 @@
 CUDA's headers convert in software where the instruction is missing, so compiling one proves nothing about the GPU.
 """
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
-from kernelgate.probes import support
-from kernelgate.probes.registry import Outcome, probe
+from kernelgate.probes import cuda_code, support
+from kernelgate.probes.registry import Outcome, compiles, probe
 from kernelgate.status import Status, Unanswerable
 
 
@@ -63,6 +64,21 @@ def fp4() -> Outcome:
     return _conversion("fp4")
 
 
+@compiles("dtype.fp8", "nvrtc")
+def fp8_compiles(arch: str) -> Outcome:
+    return _assembly("fp8", arch)
+
+
+@compiles("dtype.fp6", "nvrtc")
+def fp6_compiles(arch: str) -> Outcome:
+    return _assembly("fp6", arch)
+
+
+@compiles("dtype.fp4", "nvrtc")
+def fp4_compiles(arch: str) -> Outcome:
+    return _assembly("fp4", arch)
+
+
 def defines(form: Format, *, native: bool) -> dict[str, object]:
     return {
         "BITS": form.bits,
@@ -99,3 +115,18 @@ def _converts(form: Format, *, native: bool) -> bool:
     codes = torch.full((len(samples),), -1, dtype=torch.int32, device="cuda")
     kernel.launch(len(samples), 1, torch.tensor(samples, device="cuda"), codes)
     return bool(codes.tolist() == [form.encode(sample) for sample in samples])
+
+
+def _assembly(family: str, arch: str) -> Outcome:
+    def assemble(form: Format, *, native: bool) -> Outcome:
+        expect = [f"cvt.rn.satfinite.{form.name}x2"] if native else []
+        return cuda_code.assemble(support.source("dtype.cu"), arch, expect, defines=defines(form, native=native))
+
+    outcomes = (assemble(form, native=True) for form in FORMATS[family])
+    if (refused := next((outcome for outcome in outcomes if outcome.status != Status.COMPILES), None)) is None:
+        names = " and ".join(form.name for form in FORMATS[family])
+        return Outcome(Status.COMPILES, f"it builds for {arch}, with the cvt instruction for {names} in the PTX")
+    with contextlib.suppress(Unanswerable):
+        if all(assemble(form, native=False).status == Status.COMPILES for form in FORMATS[family]):
+            return Outcome(Status.EMULATED, f"cuda_{family}.h builds for {arch}, but in software ({refused.reason})")
+    return refused

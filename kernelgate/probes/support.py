@@ -43,14 +43,22 @@ def include_folder() -> Path:
     return headers.folder()
 
 
+def source(file: str) -> str:
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")
+
+
 def build(file: str, name: str, *, headers: bool = False, **defines: object) -> tuple["Kernel", str]:
     """A kernel from one of the probes' .cu files, loaded on the GPU, and its PTX."""
     torch_on_gpu()
     need_nvrtc()
     from kernelgate.cuda import compiler, kernel
+    from kernelgate.cuda.headers import blame_missing_wheel, folders
 
-    source = Path(__file__).with_name(file).read_text(encoding="utf-8")
-    binary = compiler.build(source, kernel.arch(0), defines, [include_folder()] if headers else [])
+    try:
+        binary = compiler.build(source(file), kernel.arch(0), defines, folders() if headers else [])
+    except compiler.CompileError as error:
+        blame_missing_wheel(error)
+        raise
     return kernel.Kernel(binary.cubin, name, 0), binary.ptx
 
 
@@ -72,6 +80,7 @@ def refusal(error: BaseException) -> Outcome | None:
         ),
         ("driver", r"UNSUPPORTED_PTX_VERSION|compiled with an unsupported toolchain|CUDA_ERROR_INVALID_IMAGE"),
         ("hardware", r"not supported on \.target|requires \.target|NO_BINARY_FOR_GPU|no kernel image is available"),
+        ("toolchain", r"Not a name of any known instruction|Unknown modifier|requires PTX ISA \.version"),
     ):
         if line := next((line for line in text.splitlines() if re.search(pattern, line)), None):
             return unsupported(who, re.sub(r"^.*?error\s*: ", "", line.strip()))

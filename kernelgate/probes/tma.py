@@ -1,40 +1,60 @@
-"""The tensor memory accelerator's swizzles: one feature for each that the stack's cuda.h declares."""
+"""The tensor memory accelerator. Each swizzle and L2 promotion that the stack's cuda.h declares is a feature."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
 
 from kernelgate.probes import support
-from kernelgate.probes.registry import Outcome, probe
+from kernelgate.probes.cuda_code import Program
+from kernelgate.probes.registry import Outcome, compiles, probe
 from kernelgate.status import Status, Unanswerable
 
-_PREFIX = "CU_TENSOR_MAP_SWIZZLE_"
+_SWIZZLE = "CU_TENSOR_MAP_SWIZZLE_"
+_PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_"
 _ROWS = 32
+_THREADS = 128
 _SHARED_ELEMENTS = 16384  # as in tma.cu
+_CORNER = (1, 2, 3, 4, 8)  # as in tma.cu, but outermost first
 # A swizzle permutes within a span of its own, and the driver refuses a wider tile. The widest that it takes is used.
 _ROW_BYTES = range(512, 0, -16)
+_PACKED_COLUMNS = 128  # the only tile width that cuda.h allows for the padded 4-bit and 6-bit types
+
+_ROUND_TRIP = Program("tma.cu", "round_trip", "cp.async.bulk.tensor.2d")
+_RANK_5 = Program("tma.cu", "round_trip_5d", "cp.async.bulk.tensor.5d")
+_LOAD = Program("tma.cu", "load_only", "cp.async.bulk.tensor.2d")
 
 
-def _swizzles() -> dict[str, int]:
+def _constants(prefix: str) -> dict[str, int]:
     folder = support.include_folder()
     from kernelgate.cuda import headers
 
-    return {name.removeprefix(_PREFIX).lower(): value for name, value in headers.constants(_PREFIX, folder).items()}
+    return headers.constants(prefix, folder)
 
 
-def _members() -> list[str]:
-    try:
-        return list(_swizzles())
-    except Unanswerable:
-        return []
+def _enumerators(prefix: str) -> dict[str, tuple[str, int]]:
+    """Each one's name and value, by the ending of its feature's name."""
+    constants = _constants(prefix).items()
+    return {name.removeprefix(prefix).removeprefix("L2_").lower(): (name, value) for name, value in constants}
 
 
-@probe("tma.swizzle_*", members=_members)
+def _members(prefix: str) -> Callable[[], list[str]]:
+    def endings() -> list[str]:
+        try:
+            return list(_enumerators(prefix))
+        except Unanswerable:
+            return []
+
+    return endings
+
+
+@probe("tma.swizzle_*", members=_members(_SWIZZLE))
 def swizzle(ending: str) -> Outcome:
     """Load a tile of distinct values into shared memory, note where each lands, and store it back."""
-    name = _PREFIX + ending.upper()
-    if (value := _swizzles().get(ending)) is None:
-        return Outcome(Status.ABSENT, f"cuda.h doesn't declare {name}")
+    if (found := _enumerators(_SWIZZLE).get(ending)) is None:
+        return _absent(_SWIZZLE + ending.upper())
+    name, value = found
     torch = support.torch_on_gpu()
-    kernel, _ = support.build("tma.cu", "round_trip")
-    import ctypes
-
+    kernel, _ = _ROUND_TRIP.load()
     from kernelgate.cuda import tensor_map
     from kernelgate.cuda.kernel import DriverError
 
@@ -50,11 +70,71 @@ def swizzle(ending: str) -> Outcome:
     else:
         return support.unsupported("driver", f"{name} is declared, but on this GPU {refused} for every tile width")
 
-    shared = torch.zeros(_SHARED_ELEMENTS, dtype=torch.int16, device="cuda")
-    kernel.launch(1, 128, *maps, shared, ctypes.c_uint(2 * count))
-    return judge(
-        name, [element - 1 for element in shared.tolist() if element], row_bytes, torch.equal(tile, back), value
-    )
+    landed = [element - 1 for element in _launch(kernel, maps, 2 * count).tolist() if element]
+    return judge(name, landed, row_bytes, torch.equal(tile, back), value)
+
+
+@compiles("tma.swizzle_*", "nvrtc")
+def swizzle_compiles(ending: str, arch: str) -> Outcome:
+    return _host_value_compiles(_SWIZZLE, ending, arch)
+
+
+@probe("tma.l2_promotion_*", members=_members(_PROMOTION))
+def l2_promotion(ending: str) -> Outcome:
+    """A promotion changes no data, so the sign that it is used is that it changes the descriptor."""
+    if (found := _enumerators(_PROMOTION).get(ending)) is None:
+        return _absent(_PROMOTION + ending.upper())
+    name, value = found
+    kernel, _ = _ROUND_TRIP.load()
+    from kernelgate.cuda import tensor_map
+    from kernelgate.cuda.kernel import DriverError
+
+    tile = _random(_ROWS, 256)
+    back = tile.new_zeros(tile.shape)
+    plain = tensor_map.tiled_16bit(tile)
+    try:
+        maps = [tensor_map.tiled_16bit(matrix, promotion=value) for matrix in (tile, back)]
+    except DriverError as error:
+        return support.unsupported("driver", f"{name} is declared, but on this GPU {error}")
+    right = _launch(kernel, maps, tile.nbytes)[: tile.numel()].equal(tile.flatten()) and back.equal(tile)
+    if right and value != 0 and bytes(maps[0]) == bytes(plain):
+        return Outcome(Status.EMULATED, f"{name} was accepted, but gave the same descriptor as no promotion")
+    return support.checked(right, f"a tile went through shared memory and back with {name} in its descriptor")
+
+
+@compiles("tma.l2_promotion_*", "nvrtc")
+def l2_promotion_compiles(ending: str, arch: str) -> Outcome:
+    return _host_value_compiles(_PROMOTION, ending, arch)
+
+
+@probe("tma.rank_5")
+def rank_5() -> Outcome:
+    """The tile is cut from inside the tensor, so that every coordinate and stride matters."""
+    kernel, ptx = _RANK_5.load()
+    from kernelgate.cuda import tensor_map
+
+    whole, shape = _random(4, 6, 8, 10, 32), (2, 3, 4, 5, 16)
+    inside = tuple(slice(start, start + length) for start, length in zip(_CORNER, shape, strict=True))
+    tile, back, expected = whole[inside], whole.new_zeros(whole.shape), whole.new_zeros(whole.shape)
+    expected[inside] = tile
+    shared = _launch(kernel, [tensor_map.tiled_16bit(tensor, tile=shape) for tensor in (whole, back)], tile.nbytes)
+    right = shared[: tile.numel()].equal(tile.flatten()) and back.equal(expected)
+    return _RANK_5.judge(ptx, right, "a tile from inside a 5-dimensional tensor went through shared memory and back")
+
+
+@compiles("tma.rank_5", "nvrtc")
+def rank_5_compiles(arch: str) -> Outcome:
+    return _RANK_5.assemble(arch)
+
+
+@probe("tma.dtype_fp4")
+def dtype_fp4() -> Outcome:
+    return _unpacks(4)
+
+
+@probe("tma.dtype_fp6")
+def dtype_fp6() -> Outcome:
+    return _unpacks(6)
 
 
 def judge(name: str, landed: list[int], row_bytes: int, returned: bool, value: int) -> Outcome:
@@ -81,3 +161,50 @@ def judge(name: str, landed: list[int], row_bytes: int, returned: bool, value: i
         return Outcome(Status.WRONG, f"{name} reordered the tile", details)
     how = "in order" if value == 0 else f"permuted in {2 * piece}-byte pieces"
     return Outcome(Status.SUPPORTED, f"a tile of {row_bytes}-byte rows went through shared memory {how}", details)
+
+
+def _unpacks(bits: int) -> Outcome:
+    """Each 16 packed values should land at the start of 16 bytes of their own. What fills the gaps is undefined."""
+    name = f"CU_TENSOR_MAP_DATA_TYPE_16U{bits}_ALIGN16B"
+    if (value := _constants(name).get(name)) is None:
+        return _absent(name)
+    torch = support.torch_on_gpu()
+    kernel, _ = _LOAD.load()
+    from kernelgate.cuda import tensor_map
+    from kernelgate.cuda.kernel import DriverError
+
+    # Rows of 64 or 96 bytes, in torch's aligned memory, meet the demand for multiples of 32 bytes.
+    packed = torch.randint(1, 256, (_ROWS, _PACKED_COLUMNS * bits // 8), dtype=torch.uint8, device="cuda")
+    shape = (_ROWS, _PACKED_COLUMNS)
+    try:
+        source = tensor_map.tiled(packed, value, shape, shape)
+    except DriverError as error:
+        return support.unsupported("driver", f"{name} is declared, but on this GPU {error}")
+    shared = _launch(kernel, [source], packed.nbytes)  # the barrier counts the bytes read, not the gaps
+    groups = shared.view(torch.uint8)[: _ROWS * _PACKED_COLUMNS].view(-1, 16)
+    right = groups[:, : 2 * bits].equal(packed.view(-1, 2 * bits))
+    return support.checked(right, f"each 16 packed {bits}-bit values were loaded into 16 bytes of shared memory")
+
+
+def _host_value_compiles(prefix: str, ending: str, arch: str) -> Outcome:
+    if (found := _enumerators(prefix).get(ending)) is None:
+        return _absent(prefix + ending.upper())
+    caveat = f"cuda.h declares {found[0]}, a value for the host, so only a launch can tell whether the GPU takes it"
+    return _ROUND_TRIP.assemble(arch, caveat=caveat)
+
+
+def _absent(name: str) -> Outcome:
+    return Outcome(Status.ABSENT, f"cuda.h doesn't declare {name}")
+
+
+def _random(*shape: int) -> Any:
+    torch = support.torch_on_gpu()
+    return torch.randint(1, 2**15, shape, dtype=torch.int16, device="cuda")
+
+
+def _launch(kernel: Any, maps: list[Any], tile_bytes: int) -> Any:
+    """Shared memory as the load left it."""
+    torch = support.torch_on_gpu()
+    shared = torch.zeros(_SHARED_ELEMENTS, dtype=torch.int16, device="cuda")
+    kernel.launch(1, _THREADS, *maps, shared, ctypes.c_uint(tile_bytes))
+    return shared
