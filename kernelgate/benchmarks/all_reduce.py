@@ -16,14 +16,14 @@ def setup(device: Any) -> dict[str, Sampler]:
     return {"nccl": over(nccl.two_or_more_gpus())}
 
 
-def over(devices: Sequence[int]) -> Sampler:
+def over(devices: Sequence[str]) -> Sampler:
     import torch
 
     from kernelgate.cuda import nccl
 
     ranks = nccl.Ranks(devices)
     # Small whole numbers add up exactly, in any order.
-    sent = [torch.randint(1024, (_MIB << 18,), dtype=torch.float32, device=f"cuda:{index}") for index in devices]
+    sent = [torch.randint(1024, (_MIB << 18,), dtype=torch.float32, device=device) for device in devices]
     received = [torch.full_like(tensor, -1) for tensor in sent]
     ranks.all_reduce(sent, received)
     ranks.synchronize()

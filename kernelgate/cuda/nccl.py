@@ -30,7 +30,6 @@ class NcclError(RuntimeError):
         describe.restype = last.restype = ctypes.c_char_p
         cause = (last(None) or b"").decode(errors="replace").strip()
         super().__init__(f"{function} gave {describe(code).decode()}" + (f": {cause}" if cause else ""))
-        self.code = code
 
 
 @functools.cache
@@ -41,27 +40,34 @@ def library() -> ctypes.CDLL:
         raise Unanswerable("this torch doesn't load NCCL as a library") from error
 
 
+def path() -> str:
+    """The file of the loaded copy, which may not be the one that torch would find by itself."""
+    found = (ctypes.c_char_p * 4)()  # Dl_info, whose first field is the file
+    ctypes.CDLL("libdl.so.2").dladdr(library().ncclGetVersion, found)
+    return os.fsdecode(found[0] or b"libnccl.so.2")
+
+
 def call(function: str, *args: Any) -> None:
     if code := getattr(library(), function)(*args):
         raise NcclError(function, code)
 
 
-def two_or_more_gpus() -> list[int]:
+def two_or_more_gpus() -> list[str]:
     if (count := torch.cuda.device_count()) < 2:
         raise Unanswerable(f"it needs two GPUs, and this stack has {count}" if count else "no GPU")
-    return list(range(count))
+    return [f"cuda:{index}" for index in range(count)]
 
 
 class Ranks:
     """A communicator on each device. A collective takes a float32 tensor for each, and runs on torch's streams."""
 
-    def __init__(self, devices: Sequence[int]) -> None:
-        self._devices = list(devices)
+    def __init__(self, devices: Sequence[str]) -> None:
+        self._devices = [torch.device(device).index for device in devices]
         self.synchronize()  # makes the contexts
         handles = (ctypes.c_void_p * len(devices))()
         with mock.patch.dict(os.environ, ONE_MACHINE):
             os.environ.pop("NCCL_COMM_ID", None)  # the address of some other job's first rank
-            call("ncclCommInitAll", handles, len(devices), (ctypes.c_int * len(devices))(*devices))
+            call("ncclCommInitAll", handles, len(devices), (ctypes.c_int * len(devices))(*self._devices))
         self._handles = [ctypes.c_void_p(handle) for handle in handles]
 
     def all_reduce(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> None:
@@ -85,7 +91,8 @@ class Ranks:
             for device, handle, *tensors in zip(self._devices, self._handles, sent, received, strict=True):
                 buffers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
                 stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
-                call(function, *buffers, ctypes.c_size_t(count), _FLOAT32, *op, handle, stream)
+                with torch.cuda.device(device):  # the default stream's handle is the same on every GPU
+                    call(function, *buffers, ctypes.c_size_t(count), _FLOAT32, *op, handle, stream)
 
 
 @contextlib.contextmanager
