@@ -40,7 +40,6 @@ families:
   nccl:      ["nccl*", "NCCL_*"]
   triton:    ["triton.language.*", "triton.experimental.*"]
 
-# A feature with `needs_probe` and no built-in probe is at most `declared` on a stack, and its flag stays off.
 # "Guessed" marks a name that was predicted and hadn't shipped by CUDA 13.5 and torch 2.14.
 features:
   tma.swizzle_*:
@@ -84,6 +83,12 @@ features:
     why: Guessed. It would spare the choice of a swizzle
     mentions: [adaptive swizzle]
     actions: [Trial it against the fixed swizzles]
+  tma.l2_promotion_*:
+    source: cuda
+    priority: high
+    why: "Stands for every L2 promotion that the stack's cuda.h declares, known or not"
+    mentions: [L2 promotion mode]
+    actions: [Trial it on streaming loads]
   tma.l2_promotion_none:
     source: cuda
     priority: high
@@ -298,7 +303,7 @@ features:
   memory.mbarrier:
     source: nvrtc
     priority: medium
-    why: "Waiting on bytes, not on threads"
+    why: Arriving and waiting as separate steps
     mentions: [mbarrier]
     actions: [Replace block barriers in pipelines]
   memory.l2_persistence:
@@ -377,7 +382,6 @@ features:
     source: torch
     priority: medium
     symbol: torch.backends.cuda.enable_cudnn_sdp
-    needs_probe: true
     why: Often the fastest dense attention
     mentions: [cuDNN attention, cuDNN SDPA]
     actions: [Trial it against the flash back end]
@@ -385,7 +389,6 @@ features:
     source: torch
     priority: medium
     symbol: torch.nn.attention.varlen.varlen_attn
-    needs_probe: true
     why: Packed sequences with no padding
     mentions: [varlen]
     actions: [Trial it against document masks]
@@ -393,7 +396,6 @@ features:
     source: torch
     priority: medium
     symbol: torch.distributed.fsdp.fully_shard
-    needs_probe: true
     why: Sharding by parameter
     mentions: [FSDP2]
     actions: [Plan the move from FSDP1]
@@ -401,7 +403,6 @@ features:
     source: torch
     priority: medium
     symbol: torch.distributed._symmetric_memory
-    needs_probe: true
     why: Kernels that reach other GPUs' memory
     mentions: [symmetric memory]
     actions: [Trial it for small all-reduces]
@@ -516,7 +517,6 @@ features:
     source: torch
     priority: medium
     symbol: torch.cuda.graph
-    needs_probe: true
     why: Many launches for the cost of one
     mentions: [CUDA graph, CUDA graphs]
     actions: [Capture the steps that are bound by launches]
@@ -593,7 +593,6 @@ features:
     source: triton
     priority: medium
     symbol: "triton.language.range(warp_specialize=)"
-    needs_probe: true
     why: Loads and arithmetic in separate warps
     mentions: [warp specialization, warp_specialize]
     actions: [Trial it on persistent matmuls]
@@ -601,7 +600,6 @@ features:
     source: triton
     priority: medium
     symbol: triton.experimental.gluon.language.nvidia.blackwell.tcgen05_mma
-    needs_probe: true
     why: Blackwell's tensor cores from Triton
     mentions: [MMAv5]
     actions: [Retune block sizes on Blackwell]
@@ -622,7 +620,6 @@ features:
     source: triton
     priority: medium
     symbol: triton.experimental.gluon
-    needs_probe: true
     why: Layouts and barriers by hand
     mentions: [Gluon]
     actions: [Port the kernels that the compiler holds back]
@@ -630,7 +627,6 @@ features:
     source: triton
     priority: medium
     symbol: triton.language.make_block_ptr
-    needs_probe: true
     why: "Older kernels use them, and they are on the way out"
     mentions: [block pointer, block pointers]
     actions: [Move to tensor descriptors before they go]
@@ -653,4 +649,6 @@ features:
 
 ops: [kernelgate.kernels]
 
-limits: {job_seconds: 300}
+benchmarks: ["stack.*"]
+
+limits: {job_seconds: 300, candidates_gb: 20}

@@ -39,3 +39,10 @@ def upstream():
 
     with Upstream() as server:
         yield server
+
+
+@pytest.fixture
+def lab(tmp_path):
+    from lab import open_lab
+
+    yield from open_lab(tmp_path)

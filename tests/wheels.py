@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import time
 import zipfile
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,6 +23,9 @@ def build(folder, files, package="demo", version="1.0", requires=(), compression
         for name, content in files.items():
             archive.writestr(name, textwrap.dedent(content) if isinstance(content, str) else content)
         archive.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
+        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        record = f"{stem}.dist-info/RECORD"
+        archive.writestr(record, "".join(f"{name},,\n" for name in (*archive.namelist(), record)))
     return path
 
 
@@ -31,6 +35,8 @@ class WheelServer(Loopback):
     def __init__(self, *paths, ranges=True):
         self.paths = {path.name: path for path in paths}
         self.ranges, self.sent, self.requests = ranges, 0, []
+        self.hashes = {}  # a file's sha256, if the index gives one
+        self.asked, self.down, self.stall = [], False, False
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -44,16 +50,26 @@ class WheelServer(Loopback):
             def do_GET(self):
                 outer.requests.append(self.headers)
                 kind, _, name = unquote(urlsplit(self.path).path).strip("/").partition("/")
-                if kind == "simple":
+                outer.asked.append(name)
+                while outer.stall:
+                    time.sleep(0.02)
+                if outer.down:
+                    self.begin(503, 0)
+                elif kind == "simple":
                     self.page(name)
                 elif name in outer.paths:
                     self.file(outer.paths[name])
                 else:
                     self.begin(404, 0)
 
+            def do_HEAD(self):
+                path = outer.paths[unquote(self.path.rpartition("/")[2])]
+                self.begin(200, path.stat().st_size, {"Accept-Ranges": "bytes"} if outer.ranges else {})
+
             def page(self, package):
                 names = [name for name in outer.paths if parse_wheel_filename(name)[0] == package]
-                body = "".join(f'<a href="/files/{quote(name)}">{name}</a>' for name in names).encode()
+                marks = {name: f"#sha256={digest}" for name, digest in outer.hashes.items()}
+                body = "".join(f'<a href="/files/{quote(n)}{marks.get(n, "")}">{n}</a>' for n in names).encode()
                 self.begin(200, len(body), {"Content-Type": "text/html"})
                 self.wfile.write(body)
 

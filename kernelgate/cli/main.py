@@ -13,14 +13,24 @@ import kernelgate
 from kernelgate.cli import release_commands as upstream
 from kernelgate.cli import stack_commands as stack
 from kernelgate.cli import terminal
+from kernelgate.cli import upgrade_commands as upgrade
 from kernelgate.service.errors import KernelgateError, Unfinished
 
 app = typer.Typer(help=kernelgate.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     *(stack.check, upstream.poll, upstream.sources, upstream.releases, upstream.has, upstream.diff, upstream.features),
-    *(stack.probe, stack.bench, stack.flags, stack.explain, upstream.report),
+    *(
+        stack.probe,
+        upgrade.matrix,
+        stack.bench,
+        upgrade.try_,
+        upgrade.bisect,
+        stack.flags,
+        stack.explain,
+        upstream.report,
+    ),
 ):
-    app.command()(command)
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _version(asked: bool) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelgate.cli import terminal
-from kernelgate.service.errors import Unfinished
+from kernelgate.service.errors import BadInput, Unfinished
 
 if TYPE_CHECKING:
     from kernelgate.service.session import Session
@@ -19,17 +19,42 @@ Watchlist = Annotated[Path | None, typer.Option("--watchlist", metavar="FILE", h
 Ops = Annotated[list[str] | None, typer.Option("--op", metavar="NAME", help="Only this op. May be repeated.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use no network.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if a source can't be read.")]
+With = Annotated[
+    list[str] | None,
+    typer.Option("--with", metavar="SPEC", help="Lay this release over the stack, as a candidate. May be repeated."),
+]
+Archs = Annotated[
+    list[str] | None,
+    typer.Option("--arch", metavar="sm_100a", help="Only compile, for this architecture. May be repeated."),
+]
+
+
+def _folders(given: list[Path] | None) -> list[Path] | None:
+    for folder in given or ():
+        if not folder.is_dir():
+            raise BadInput(f"--find-links: there is no folder {folder}")
+    return given
+
+
 FindLinks = Annotated[
-    list[Path] | None, typer.Option("--find-links", metavar="DIR", help="A folder of wheels to look in first.")
+    list[Path] | None,
+    typer.Option("--find-links", metavar="DIR", callback=_folders, help="A folder of wheels to look in first."),
 ]
 
 
 @contextlib.contextmanager
-def open_session(watchlist: Path | None, python: str | None = None) -> Iterator["Session"]:
+def open_session(
+    watchlist: Path | None,
+    python: str | None = None,
+    specs: list[str] | None = None,
+    find_links: list[Path] | None = None,
+    offline: bool = False,
+) -> Iterator["Session"]:
     from kernelgate.service import session
 
+    options = session.Options(python, specs or (), find_links or (), offline)
     try:
-        with contextlib.closing(terminal.Bars()) as bars, session.open_session(watchlist, python, bars) as opened:
+        with contextlib.closing(terminal.Bars()) as bars, session.open_session(watchlist, options, bars) as opened:
             yield opened
     except KeyboardInterrupt:
         raise Unfinished("interrupted; the next run goes on from the evidence gathered so far") from None

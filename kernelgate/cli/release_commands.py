@@ -114,9 +114,9 @@ def features(offline: Offline = False, python: Python = None, watchlist: Watchli
     """The scoreboard: which release first has each feature, whether your torch brings it, and each stack's status."""
     from kernelgate.service import inspection, scoreboard
 
-    with open_session(watchlist, python) as session:
+    with open_session(watchlist, python, offline=offline) as session:
         inspection.look_inside(session, offline=offline)
-        rows = scoreboard.with_installed(session, offline=offline)
+        rows = scoreboard.with_installed(session)
     (terminal.dump if json else release_views.features)(rows)
     summary.notes(session.report)
 
@@ -146,7 +146,4 @@ def _locator(watchlist: Path | None, find_links: list[Path] | None, offline: boo
     from kernelgate.service.contents.locate import Locator
     from kernelgate.service.watchlist import find
 
-    for folder in find_links or ():
-        if not folder.is_dir():
-            raise BadInput(f"--find-links: there is no folder {folder}")
     return Locator(find(watchlist), paths.home(), find_links or (), offline)

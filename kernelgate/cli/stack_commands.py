@@ -6,23 +6,26 @@ from typing import Annotated
 import typer
 
 from kernelgate.cli import summary, terminal, views
-from kernelgate.cli.options import Json, Offline, Ops, Python, Strict, Watchlist, open_session
+from kernelgate.cli.options import Archs, FindLinks, Json, Offline, Ops, Python, Strict, Watchlist, With, open_session
 
 
 def check(
     op: Ops = None,
     again: Annotated[bool, typer.Option("--again", help="Set the stored evidence aside, and gather it anew.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Also try a new torch, which takes gigabytes.")] = False,
     offline: Offline = False,
     strict: Strict = False,
     python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
     watchlist: Watchlist = None,
     json: Json = False,
 ) -> None:
-    """Run the whole loop once: poll, probe, trial, rerun and flip."""
+    """Run the whole loop once: poll, probe, trial, rerun and flip; then try each newer release."""
     from kernelgate.service import check as loop
 
-    with open_session(watchlist, python) as session:
-        loop.check(session, op or (), offline=offline, again=again)
+    with open_session(watchlist, python, with_, find_links, offline) as session:
+        loop.check(session, op or (), again=again, full=full)
     if json:
         terminal.dump(dataclasses.asdict(session.report))
         summary.notes(session.report)
@@ -33,18 +36,28 @@ def check(
 
 def probe(
     features: Annotated[list[str] | None, typer.Argument(metavar="[FEATURE]...", help="Names, or patterns.")] = None,
+    arch: Archs = None,
     offline: Offline = False,
     python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
     watchlist: Watchlist = None,
     json: Json = False,
 ) -> None:
-    """Probe features afresh, and set their flags."""
-    from kernelgate.service import probing
+    """Probe features afresh, and set their flags. With --arch they are compiled, not run, and set none."""
+    from kernelgate.cli import upgrade_views
+    from kernelgate.service import compiling, probing
 
-    with open_session(watchlist, python) as session:
-        rows = probing.probe(session, features or ())
+    archs, names = compiling.architectures(arch or ()), features or ()
+    with open_session(watchlist, python, with_, find_links, offline) as session:
+        rows = compiling.probe(session, names, archs) if archs else probing.probe(session, names)
     report = session.report
-    terminal.dump(rows) if json else views.probes(rows, report)
+    if json:
+        terminal.dump(rows)
+    elif archs:
+        upgrade_views.compiled(rows)
+    else:
+        views.probes(rows, report)
     report.skipped = [entry for entry in report.skipped if entry["what"] not in {row["feature"] for row in rows}]
     summary.notes(report)
     raise typer.Exit(report.exit_code())
@@ -55,13 +68,15 @@ def bench(
     op: Ops = None,
     offline: Offline = False,
     python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
     watchlist: Watchlist = None,
     json: Json = False,
 ) -> None:
-    """Benchmark every eligible variant against its baseline. Flips nothing."""
+    """Benchmark every eligible variant against its baseline, and the stack itself. Flips nothing."""
     from kernelgate.service import bench as benchmarks
 
-    with open_session(watchlist, python) as session:
+    with open_session(watchlist, python, with_, find_links, offline) as session:
         rows = benchmarks.bench(session, [*(ops or ()), *(op or ())])
     terminal.dump(rows) if json else views.bench(rows, session.report)
     summary.notes(session.report)
@@ -69,22 +84,34 @@ def bench(
 
 
 def flags(
-    op: Ops = None, offline: Offline = False, python: Python = None, watchlist: Watchlist = None, json: Json = False
+    op: Ops = None,
+    offline: Offline = False,
+    python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
 ) -> None:
     """Show the flags of every known stack."""
     from kernelgate.service import explain as reading
 
-    with open_session(watchlist, python) as session:
+    with open_session(watchlist, python, with_, find_links, offline) as session:
         stacks = reading.flags(session, op or ())
     (terminal.dump if json else views.flags)(stacks)
 
 
 def explain(
-    flag: str, offline: Offline = False, python: Python = None, watchlist: Watchlist = None, json: Json = False
+    flag: str,
+    offline: Offline = False,
+    python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
 ) -> None:
     """Say why a flag is as it is, with the evidence and a command that reproduces it."""
     from kernelgate.service import explain as reading
 
-    with open_session(watchlist, python) as session:
+    with open_session(watchlist, python, with_, find_links, offline) as session:
         entries = reading.explain(session, flag)
     (terminal.dump if json else views.explanation)(entries)

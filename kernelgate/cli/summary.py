@@ -11,8 +11,10 @@ from kernelgate.status import FAILURES, Status
 
 
 def check(report: Report) -> None:
+    from kernelgate.cli import upgrade_views
+
     for stack in report.stacks:
-        line(f"Stack {stack['id']}: {stack_title(stack['description'])}", "bold")
+        line(stack_heading(stack["id"], stack), "bold")
         probes, trials, flips, benchmarks = (
             [entry for entry in entries if entry["stack"] == stack["id"]]
             for entries in (report.probes, report.trials, report.flips, report.benchmarks)
@@ -23,7 +25,9 @@ def check(report: Report) -> None:
             "Rejected", [(f"{t['op']}:{t['variant']}", t["status"], f"on {t['case']}: {t['reason']}") for t in failed]
         )
         _op_flips([flip for flip in flips if flip["bucket"]], benchmarks)
+        table("The stack's benchmarks", [_benchmark(row) for row in benchmarks if row["bucket"] is None])
     news(report)
+    upgrade_views.candidates(report.candidates)
     notes(report)
     line(_closing(report), "bold")
 
@@ -68,6 +72,11 @@ def notes(report: Report) -> None:
         line(f"Regression: {regression}", "red", stderr=True)
 
 
+def stack_heading(stack_id: str, stack: Entry) -> str:
+    title = f"{stack_id}: {stack_title(stack['description'])}"
+    return f"Candidate {stack['candidate']}, stack {title}" if stack["candidate"] else f"Stack {title}"
+
+
 def stack_title(description: dict[str, str]) -> str:
     parts = [description.get("gpu") or f"no GPU, {description.get('cpu')}"]
     parts += [f"{name} {description[name]}" for name in ("driver", "torch", "triton") if name in description]
@@ -95,6 +104,11 @@ def _op_flips(flips: Sequence[Entry], benchmarks: Sequence[Entry]) -> None:
     table("Flips", rows)
 
 
+def _benchmark(row: Entry) -> tuple[str, str, str]:
+    times = {row["before"]: row["before_microseconds"], row["variant"]: row["microseconds"]}
+    return row["op"], ", ".join(f"{variant} {time:,.1f} µs" for variant, time in times.items()), row["case"]
+
+
 def _gain(reruns: Sequence[Entry]) -> str:
     first = reruns[0]
     example = f"{first['before_microseconds']:.0f} → {first['microseconds']:.0f} µs on {first['case']}"
@@ -104,7 +118,9 @@ def _gain(reruns: Sequence[Entry]) -> str:
 
 
 def _closing(report: Report) -> str:
-    kept = [flip for flip in report.flips if not flip["taken_back"]]
+    """Of the stacks that the run is about. What was tried besides has its own verdict."""
+    tried = {stack["candidate"] for entry in report.candidates for stack in entry.get("stacks", [])}
+    kept = [flip for flip in report.flips if not flip["taken_back"] and flip["stack"] not in tried]
     features = Counter(flip["new"] for flip in kept if not flip["bucket"])
     buckets = len(kept) - features.total()
     counts = [
@@ -116,18 +132,21 @@ def _closing(report: Report) -> str:
                 {
                     (t["stack"], t["op"], t["variant"], t["case"])
                     for t in report.trials
-                    if t["status"] != Status.DECLINED
+                    if t["status"] != Status.DECLINED and t["stack"] not in tried
                 }
             ),
             "trial",
             "",
         ),
         (buckets, "bucket", " flipped"),
+        (sum("stacks" in entry for entry in report.candidates), "candidate", " tried"),
     ]
     parts = [_count(number, noun) + rest for number, noun, rest in counts if number]
     if not kept:
         parts.append(
-            "no flag changed" if parts or report.probes or report.releases else "nothing new, and no flag changed"
+            f"no flag {'of the installed stack ' if tried else ''}changed"
+            if parts or report.probes or report.releases or report.candidates
+            else "nothing new, and no flag changed"
         )
     sentence = ", ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}."

@@ -15,9 +15,9 @@ from kernelgate.service.report import Progress
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STYLES = {
-    **dict.fromkeys(("supported", "right", "on", "ok", "yes"), "green"),
+    **dict.fromkeys(("supported", "right", "on", "ok", "yes", "gained", "fixed", "faster"), "green"),
     **dict.fromkeys(("emulated", "declared", "compiles", "taken back", "yanked", "withdrawn", "stale"), "yellow"),
-    **dict.fromkeys(("wrong", "crashed", "timeout", "failing"), "red"),
+    **dict.fromkeys(("wrong", "crashed", "timeout", "failing", "broken", "lost", "slower"), "red"),
     **dict.fromkeys(("absent", "unsupported", "unknown", "off"), "dim"),
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelgate.cli.summary import stack_title
+from kernelgate.cli.summary import stack_heading, stack_title
 from kernelgate.cli.terminal import line, minute, table
 from kernelgate.service.report import Entry, Report
 from kernelgate.status import FAILURES
@@ -46,7 +46,7 @@ def flags(stacks: Sequence[Entry]) -> None:
                 rows += [(name, variant, bucket) for bucket, variant in sorted(value.items())] or [
                     (name, "baseline", "")
                 ]
-        table(f"Stack {stack['stack']}: {stack_title(stack['description'])}", rows or [("no flags", "", "")])
+        table(stack_heading(stack["stack"], stack), rows or [("no flags", "", "")])
     if not stacks:
         line("No flags yet; run `kernelgate check`.")
 

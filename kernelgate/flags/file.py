@@ -47,6 +47,7 @@ def read(path: Path) -> dict[str, StackFlags]:
 def _is_stack(entry: Any) -> bool:
     return (
         isinstance(entry, dict)
+        and _mapping_of(entry.setdefault("description", {}), _is_text)
         and _mapping_of(entry.get("flags"), lambda value: isinstance(value, bool) or _mapping_of(value, _is_text))
         and _mapping_of(entry.get("basis"), _is_basis)
     )

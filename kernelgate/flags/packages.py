@@ -13,9 +13,9 @@ def normalise(name: str) -> str:
 class Installed:
     """The distributions on sys.path. Where two have one name, the first wins, as it does for `import`."""
 
-    def __init__(self) -> None:
+    def __init__(self, folders: list[str] | None = None) -> None:
         self._metadata: dict[str, Path] = {}
-        for folder in sys.path:
+        for folder in sys.path if folders is None else folders:
             try:
                 names = os.listdir(folder or ".")  # noqa: PTH208 (a script's folder may hold a great many files)
             except OSError:
@@ -27,12 +27,23 @@ class Installed:
         return list(self._metadata)
 
     def version(self, name: str) -> str | None:
-        entry = self._metadata.get(normalise(name))
-        if entry is None:
-            return None
-        text = _read(entry / "METADATA") or _read(entry / "PKG-INFO") or _read(entry)
-        found = re.search(r"^Version: *(\S+)", text, re.MULTILINE)
+        found = re.search(r"^Version: *(\S+)", self.metadata(name), re.MULTILINE)
         return found[1] if found else None
+
+    def metadata(self, name: str) -> str:
+        entry = self._metadata.get(normalise(name))
+        return (_read(entry / "METADATA") or _read(entry / "PKG-INFO") or _read(entry)) if entry else ""
+
+    def folder(self, name: str) -> Path:
+        return self._metadata[name].parent
+
+    def files(self, name: str) -> list[str]:
+        """What a distribution put in its folder, as far as it says; and always its metadata."""
+        import csv
+
+        entry = self._metadata[name]
+        listed = [row[0] for row in csv.reader(_read(entry / "RECORD").splitlines()) if row]
+        return [file for file in listed if not file.startswith(("../", "/"))] or [entry.name]
 
     def provider(self, module: str) -> str | None:
         """The distribution that `import module` would load, whatever it is called (`pytorch-triton` for `triton`)."""

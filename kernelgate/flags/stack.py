@@ -14,7 +14,7 @@ from kernelgate.flags.packages import Installed
 # Part of every id. Change it whenever what goes into an id changes.
 SCHEME = "s1"
 
-_CUDA_WHEELS = re.compile(r"(nvidia-(?:cuda-nvrtc|cuda-runtime|cublas|cudnn|nccl))(-cu\d+)?")
+CUDA_WHEELS = re.compile(r"(nvidia-(?:cuda-nvrtc|cuda-runtime|cublas|cudnn|nccl))(-cu\d+)?")
 _CUDA_LIBRARY = re.compile(r"lib(?:cuda|cudart|nvrtc|cublas|cublasLt|cudnn|nccl)\.so(?:\.\d+)*")
 _TOOL_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH")
 
@@ -35,7 +35,7 @@ def identify(gpu: Gpu | None, installed: Installed) -> Stack:
         description["cpu"] = _cpu_model()
     else:
         description |= {"gpu": gpu.name, "capability": gpu.capability, "size": gpu.size, "driver": gpu.driver}
-        for name in filter(_CUDA_WHEELS.fullmatch, installed.names()):
+        for name in filter(CUDA_WHEELS.fullmatch, installed.names()):
             description[name] = installed.version(name) or "unknown"
         description |= _redirections(gpu.driver)
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from kernelgate.flags import file, gpus, paths, source
+from kernelgate.flags import file, gpus, paths, prepared, source
 from kernelgate.flags.packages import Installed
 from kernelgate.flags.stack import Stack, identify
 
@@ -17,7 +17,7 @@ class StackTable:
     def __init__(self, stack: Stack, installed: Installed, warn: Callable[[str], None]) -> None:
         self._installed, self._warn = installed, warn
         self._current: dict[str, bool] = {}
-        self._entry, self.problem = _load(stack)
+        self._entry, self.problem = _load(stack, installed)
 
     def value(self, name: str) -> file.FlagValue:
         if self.problem:
@@ -92,12 +92,21 @@ def _parse(device: object) -> tuple[str, int | None]:
     raise TypeError(f"a device is a torch.device, a string or a GPU's index, not a {type(device).__name__}")
 
 
-def _load(stack: Stack) -> tuple[file.StackFlags, str]:
-    exported = os.environ.get("KERNELGATE_FLAGS", "").strip()
+def _load(stack: Stack, installed: Installed) -> tuple[file.StackFlags, str]:
     try:
-        path = Path(exported).expanduser() if exported else paths.flags_file(paths.home(), stack.id)
+        if exported := os.environ.get("KERNELGATE_FLAGS", "").strip():
+            return _read(Path(exported).expanduser(), stack)
+        home = paths.home()
     except RuntimeError as error:  # a user with no home folder, as in some containers
         return _NO_FLAGS, f"the flags can't be found ({error}); set KERNELGATE_HOME"
+    entry, problem = _read(paths.flags_file(home, stack.id), stack)
+    if (over := prepared.find(home, stack.id, installed.version)) is None:
+        return entry, problem
+    basis = {name: kept for name, kept in entry["basis"].items() if name not in over["flags"]} | over["basis"]
+    return file.StackFlags(description=over["description"], flags=entry["flags"] | over["flags"], basis=basis), ""
+
+
+def _read(path: Path, stack: Stack) -> tuple[file.StackFlags, str]:
     try:
         stacks = file.read(path)
     except FileNotFoundError:

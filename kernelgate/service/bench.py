@@ -1,10 +1,10 @@
-"""Benchmarks of every eligible variant against its baseline. They flip nothing."""
+"""Benchmarks of every eligible variant against its baseline, and of the stack itself. They flip nothing."""
 
 from collections.abc import Iterator, Sequence
 
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service import probing, survey
-from kernelgate.service.records import Comparison, OpInfo, Purpose
+from kernelgate.service import probing, stack_benchmarks, survey
+from kernelgate.service.records import Comparison, OpInfo, Purpose, Result, Subject, Timing
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
 from kernelgate.service.target import Target
@@ -15,29 +15,39 @@ from kernelgate.status import Status
 def bench(session: Session, op_names: Sequence[str]) -> list[Entry]:
     rows: list[Entry] = []
     with session.run("bench"):
-        for target in survey.targets(session):
+        for target in survey.targets(session, session.runtime):
             ops = target.ops(op_names)
             probing.ask(target, probing.unanswered(target, target.required_by(ops)))
             trials = Trials(target, ops)
             trials.check_correctness()  # a wrong variant's speed is of no interest
-            rows += _measure(target, trials)
+            timings = [
+                *_time_ops(target, trials),
+                *stack_benchmarks.measure(target, stack_benchmarks.chosen(target, op_names)),
+            ]
+            rows += _rows(target, timings)
     return rows
 
 
-def _measure(target: Target, trials: Trials) -> Iterator[Entry]:
+def _time_ops(target: Target, trials: Trials) -> list[tuple[OpInfo, Timing, Result]]:
     wanted = []
     for name, decision in trials.decisions().items():
         wanted += [(name, of) for of in _eligible(target, trials.ops[name]) if of.variant not in decision.off]
         for variant in decision.failed:
-            target.session.report.skip(f"{name}:{variant}", decision.off[variant])
+            target.report.skip(f"{name}:{variant}", decision.off[variant])
+    return trials.time("Benchmarking", wanted)
+
+
+def _rows(target: Target, timings: Sequence[tuple[Subject, Timing, Result]]) -> Iterator[Entry]:
     shown = set()
-    for op, timing, result in trials.time("Benchmarking", wanted):
+    for op, timing, result in timings:
         if (pairing := timing.pairing) is None:
             continue
         about = {"stack": target.stack.id, "op": op.name, "case": timing.of.case}
         if (op.name, timing.of.case) not in shown:
             shown.add((op.name, timing.of.case))
-            yield about | _row(BASELINE, pairing.rival_microseconds, result.details) | {"speedup": 1.0}
+            yield about | _row(timing.of.rival, pairing.rival_microseconds, result.details) | {"speedup": 1.0}
+        if timing.of.variant == timing.of.rival:  # a benchmark with nothing to compare
+            continue
         speedups = {name: getattr(pairing, name) for name in ("speedup", "low", "high", "eager_speedup")}
         yield about | _row(timing.of.variant, pairing.microseconds, result.details) | speedups
 

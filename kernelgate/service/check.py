@@ -1,31 +1,37 @@
-"""The loop: poll → look inside → probe → trial → rerun → flip. Stored evidence is reused."""
+"""The loop: poll → look inside → probe → trial → rerun → flip, and then the same for each newer release.
+
+Stored evidence is reused.
+"""
 
 from collections.abc import Sequence
 
-from kernelgate.service import inspection, probing, survey
+from kernelgate.service import inspection, probing, stack_benchmarks, survey
 from kernelgate.service.poll import poll
 from kernelgate.service.session import Session
 from kernelgate.service.trialling import Trials
+from kernelgate.service.upgrades import newest
 
 
-def check(session: Session, op_names: Sequence[str] = (), *, offline: bool = False, again: bool = False) -> None:
+def check(session: Session, op_names: Sequence[str] = (), *, again: bool = False, full: bool = False) -> None:
     with session.run("check"):
-        poll(session, offline=offline)
-        inspection.look_inside(session, offline=offline)
+        poll(session, offline=session.options.offline)
+        inspection.look_inside(session, offline=session.options.offline)
 
-        for target in survey.targets(session):
-            ops = target.ops(op_names)
-            features = target.required_by(ops) if op_names else target.catalogue.features
+        targets = survey.targets(session, session.runtime)
+        for target in targets:
+            ops, features = target.ops(op_names), target.features(op_names)
+            benchmarks = stack_benchmarks.chosen(target, op_names)
             if again:
-                target.evidence.retire([feature.name for feature in features] + [op.name for op in ops])
+                target.evidence.retire([subject.name for subject in (*features, *ops, *benchmarks)])
                 session.db.commit()
 
             probing.ask(target, probing.unanswered(target, features))
             probing.flip(target, features)
 
             trials = Trials(target, ops)
-            trials.check_correctness()
-            trials.time_contenders()
-            while trials.rerun():  # a flip that is taken back leaves the bucket to the runner-up
-                trials.time_contenders()
+            trials.settle()
             trials.flip()
+            stack_benchmarks.track(target, benchmarks)
+
+        if not session.options.specs:
+            newest.try_each(targets, op_names, again=again, full=full)

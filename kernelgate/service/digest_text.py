@@ -1,11 +1,10 @@
-"""The digest as Markdown, and as HTML made from that. Every value passes through `_text`, `_code` or `_link`."""
+"""The digest as Markdown, and as HTML made from that. Every value passes through `text`, `code` or `link`."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from urllib.parse import quote
+from collections.abc import Iterator, Mapping, Sequence
 
 from markdown_it import MarkdownIt
 
+from kernelgate.service.markup import code, codes, link, table, text
 from kernelgate.service.report import Entry
 
 _MOST_NAMES = 30  # for each family
@@ -29,13 +28,13 @@ def markdown(digest: Entry) -> str:
         "Releases": _releases(digest["releases"]),
         "Flips": _flips(digest),
         "Benchmarks, new against old": _benchmarks(digest["benchmarks"]),
-        "Open actions": _table(
+        "Open actions": table(
             ("Priority", "Feature", "Action", "Why"),
-            ((a["priority"], _code(a["feature"]), _text(a["action"]), _text(a["why"])) for a in digest["actions"]),
+            ((a["priority"], code(a["feature"]), text(a["action"]), text(a["why"])) for a in digest["actions"]),
         ),
         "Leads": map(_lead, digest["leads"]),
         "Sources in trouble": (
-            f"- {_text(row['source'])}: {_text(row['last_error'] if row['failing'] else row['stale_because'])}"
+            f"- {text(row['source'])}: {text(row['last_error'] if row['failing'] else row['stale_because'])}"
             for row in digest["sources"]
         ),
     }
@@ -54,19 +53,19 @@ def _breaking(digest: Entry) -> Iterator[str]:
         if release["kind"] != "new":
             yield f"- {_title(release)} was {release['kind']}."
         elif release["removed"] or release["dropped"]:
-            dropped = f" drops {_codes(release['dropped'])}, and" if release["dropped"] else ""
-            yield f"- {_title(release)}{dropped} removes, since {_text(release['against'] or 'the release before')}:"
+            dropped = f" drops {codes(release['dropped'])}, and" if release["dropped"] else ""
+            yield f"- {_title(release)}{dropped} removes, since {text(release['against'] or 'the release before')}:"
             yield from _families(release["removed"])
     for flip in digest["flips"]:
         if flip["new"] is False:
-            yield f"- {_code(flip['flag'])} went off on {_code(flip['stack'])}: {_text(flip['reason'])}"
+            yield f"- {code(flip['flag'])} went off on {code(flip['stack'])}: {text(flip['reason'])}"
 
 
 def _releases(releases: Sequence[Entry]) -> Iterator[str]:
     for release in (release for release in releases if release["kind"] == "new"):
-        landed = f" brings {_codes(release['landed'])}, and" if release["landed"] else ""
+        landed = f" brings {codes(release['landed'])}, and" if release["landed"] else ""
         adds = "adds" if release["added"] else "adds no name"
-        change = f"{landed} {adds}, since {_text(release['against'])}{':' if release['added'] else '.'}"
+        change = f"{landed} {adds}, since {text(release['against'])}{':' if release['added'] else '.'}"
         yield f"- {_title(release)} ({release['channel']})" + (change if release["against"] else "")
         yield from _families(release["added"])
 
@@ -76,7 +75,7 @@ def _families(groups: Mapping[str, Sequence[str]]) -> Iterator[str]:
         names = _folded(subjects)
         shown = names[:_MOST_NAMES]
         more = f" and {len(names) - len(shown)} more, which `kernelgate diff` lists" if len(shown) < len(names) else ""
-        yield f"  - {_text(family)}: {_codes(shown)}{more}"
+        yield f"  - {text(family)}: {codes(shown)}{more}"
 
 
 def _folded(subjects: Sequence[str]) -> list[str]:
@@ -95,55 +94,30 @@ def _flips(digest: Entry) -> Iterator[str]:
         if not flips:
             continue
         device = description.get("gpu") or description["cpu"]
-        yield f"- {_code(stack)}: {_text(device)}, torch {_text(description.get('torch', 'absent'))}"
+        yield f"- {code(stack)}: {text(device)}, torch {text(description.get('torch', 'absent'))}"
         for word, value in (("on", True), ("off", False)):
             if names := [flip["flag"] for flip in flips if flip["new"] is value]:
-                yield f"  - turned {word}: {_codes(dict.fromkeys(names))}"
+                yield f"  - turned {word}: {codes(dict.fromkeys(names))}"
         for flip in (flip for flip in flips if flip["bucket"]):
-            change = f"{_text(flip['old'])} → {_text(flip['new'])}"
-            yield f"  - {_code(flip['flag'])} for {_code(flip['bucket'])}: {change} ({_text(flip['reason'])})"
+            change = f"{text(flip['old'])} → {text(flip['new'])}"
+            yield f"  - {code(flip['flag'])} for {code(flip['bucket'])}: {change} ({text(flip['reason'])})"
 
 
 def _benchmarks(rows: Sequence[Entry]) -> Iterator[str]:
     def cells(row: Entry) -> tuple[str, ...]:
         old, new = f"{row['old_microseconds']:.1f}", f"{row['microseconds']:.1f}"
         speedup = f"{row['speedup']:.2f}×" + ("" if row["interleaved"] else " †")
-        return _text(row["op"]), _text(row["case"]), _text(row["old"]), old, _text(row["new"]), new, speedup
+        return text(row["op"]), text(row["case"]), text(row["old"]), old, text(row["new"]), new, speedup
 
-    yield from _table(("Op", "Case", "Old", "µs", "New", "µs", "Speedup"), map(cells, rows))
+    yield from table(("Op", "Case", "Old", "µs", "New", "µs", "Speedup"), map(cells, rows))
     if not all(row["interleaved"] for row in rows):
         yield "\n† From separate runs, so the machine's drift is in it."
 
 
 def _lead(lead: Entry) -> str:
-    where = _link(lead["title"] or lead["source"], lead["url"])
-    return f"- {_code(lead['feature'])}: “{_text(lead['quote'])}” ({where})"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    if body := list(rows):
-        yield from (f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
+    where = link(lead["title"] or lead["source"], lead["url"])
+    return f"- {code(lead['feature'])}: “{text(lead['quote'])}” ({where})"
 
 
 def _title(release: Entry) -> str:
-    return f"**{_link(release['package'] + ' ' + release['version'], release['url'])}**"
-
-
-def _plain(value: object) -> str:
-    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(value)).split())
-
-
-def _text(value: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&!#~$]", r"\\\g<0>", _plain(value))
-
-
-def _code(value: object) -> str:
-    return f"`{_plain(value).replace('`', '?')}`"
-
-
-def _codes(values: Iterable[str]) -> str:
-    return ", ".join(map(_code, values))
-
-
-def _link(words: str, url: str | None) -> str:
-    return f"[{_text(words)}]({quote(url, safe='/:%?=&#+@,;~')})" if url else _text(words)
+    return f"**{link(release['package'] + ' ' + release['version'], release['url'])}**"

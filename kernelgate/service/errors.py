@@ -19,6 +19,18 @@ class Unfinished(KernelgateError):
     """Nothing was wrong with the request, but it couldn't be carried out."""
 
 
+class NotInstallable(Unfinished):
+    def __init__(self, reason: str, *, lasting: bool = True) -> None:
+        """`lasting` unless the network or the disk was at fault, so that another day may go better."""
+        super().__init__(reason)
+        self.lasting = lasting
+
+
+class NotLoaded(Unfinished):
+    def __init__(self, candidate: str, why: str) -> None:
+        super().__init__(f"{candidate} isn't what got loaded, so its results are refused: {why}")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a word that isn't one of the choices."""
     known = {choice.lower(): choice for choice in choices}

@@ -1,5 +1,6 @@
 """Reading back: which flags are set, and why."""
 
+import contextlib
 import shlex
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo, StackInfo
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
+from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.store.schema import CheckRow, StackRow, TimingRow
 from kernelgate.service.target import Target, flip_entry
 from kernelgate.status import FAILURES, Status
@@ -20,15 +22,17 @@ from kernelgate.status import FAILURES, Status
 
 def flags(session: Session, op_names: Sequence[str] = ()) -> list[Entry]:
     """Every known stack's flags, newest stack first; with --python, only that interpreter's."""
-    found = []
-    targets = known_stacks(session, here=session.python_option is not None)
+    found: list[Entry] = []
+    targets = known_stacks(session, here=session.options.python is not None or bool(session.options.specs))
     for name in op_names:
         _require_known(name, targets)
     for target in targets:
-        target.all_imported = False  # another stack may be the one that has the op
-        wanted = {op.name for op in target.ops(op_names)}
+        # Another stack may be the one that has the op.
+        mine = [name for name in op_names if overrides.matching(name, (op.name for op in target.catalogue.ops))]
+        wanted = {op.name for op in target.ops(mine)} if mine else set()
         values = {flag.name: flag.value for flag in target.flags.all() if not op_names or flag.name in wanted}
-        found.append({"stack": target.stack.id, "description": target.stack.description, "flags": values})
+        row = session.db.get_one(StackRow, target.stack.id)
+        found.append({"stack": row.id, "description": row.description, "candidate": row.candidate, "flags": values})
     return found
 
 
@@ -49,11 +53,20 @@ def explain(session: Session, name: str) -> list[Entry]:
 
 
 def known_stacks(session: Session, *, here: bool) -> list[Target]:
-    query = select(StackRow).order_by(StackRow.last_seen.desc())
+    """For reading only. Installed stacks come before candidates, and the latest first."""
+    query = select(StackRow).order_by(StackRow.candidate.is_not(None), StackRow.last_seen.desc())
     if here:
-        query = query.where(StackRow.id.in_([stack.id for stack in survey.stacks(session)]))
+        with session.exclusive("run") if session.options.specs else contextlib.nullcontext(), session.held:
+            query = query.where(StackRow.id.in_([stack.id for stack in survey.stacks(session, session.runtime)]))
+    nowhere = Runtime("", session.scratch)
     return [
-        Target(session, StackInfo(id=row.id, description=row.description), Catalogue.model_validate(row.catalogue))
+        Target(
+            session,
+            StackInfo(id=row.id, description=row.description),
+            nowhere,
+            session.report,
+            Catalogue.model_validate(row.catalogue),
+        )
         for row in session.db.scalars(query)
     ]
 
@@ -119,4 +132,5 @@ def _row(row: CheckRow | TimingRow, *names: str) -> Entry:
 
 def _command(session: Session, *words: str) -> str:
     watchlist = [] if session.loaded.bundled else ["--watchlist", str(session.loaded.path)]
-    return shlex.join(["kernelgate", *words, "--python", session.python.path, *watchlist])
+    candidate = [word for spec in session.options.specs for word in ("--with", spec)]
+    return shlex.join(["kernelgate", *words, "--python", session.python.path, *candidate, *watchlist])

@@ -21,9 +21,9 @@ class Interpreter(NamedTuple):
 
 def choose(option: str | None, loaded: Loaded) -> Interpreter:
     if option is not None:
-        return Interpreter(_executable(option, Path.cwd(), "--python"), "from --python")
+        return Interpreter(executable(option, Path.cwd(), "--python"), "from --python")
     if named := loaded.watchlist.python:
-        return Interpreter(_executable(named, loaded.path.parent, f"python: in {loaded.path}"), "from the watchlist")
+        return Interpreter(executable(named, loaded.path.parent, f"python: in {loaded.path}"), "from the watchlist")
     if importlib.util.find_spec("torch"):
         return Interpreter(sys.executable, "kernelgate's own, which has torch")
     if (on_path := shutil.which("python3")) and _has_torch(on_path):
@@ -31,7 +31,7 @@ def choose(option: str | None, loaded: Loaded) -> Interpreter:
     return Interpreter(sys.executable, "kernelgate's own; none with torch was found")
 
 
-def _executable(given: str, folder: Path, origin: str) -> str:
+def executable(given: str, folder: Path, origin: str) -> str:
     # Links stay unresolved: a virtual environment is known by where its link is.
     path = folder / Path(given).expanduser()
     if given and path.is_dir():

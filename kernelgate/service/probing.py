@@ -1,11 +1,12 @@
 """Probing a stack's features, and setting their flags from the answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from kernelgate.service import survey
 from kernelgate.service.errors import BadInput, suggest
-from kernelgate.service.records import FeatureInfo
+from kernelgate.service.executors import Task
+from kernelgate.service.records import FeatureInfo, Result
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
 from kernelgate.service.store.flags import Flag
@@ -17,8 +18,8 @@ def probe(session: Session, names: Sequence[str]) -> list[Entry]:
     """The `probe` command: ask again, whatever is known."""
     answers = []
     with session.run("probe"):
-        for target in survey.targets(session, asked=names):
-            features = _named(target, names)
+        for target in survey.targets(session, session.runtime, names):
+            features = named(target, names)
             answers += ask(target, features)
             flip(target, features)
     return answers
@@ -28,13 +29,16 @@ def unanswered(target: Target, features: Sequence[FeatureInfo]) -> list[FeatureI
     return [f for f in features if (row := target.evidence.probe(f)) is None or row.status == Status.UNKNOWN]
 
 
+def run(target: Target, features: Sequence[FeatureInfo]) -> Iterator[tuple[Task, Result]]:
+    keys = {"symbol", "compile", "run", "needs_probe"}
+    tasks = [{"kind": "probe", "feature": feature.name, **feature.model_dump(include=keys)} for feature in features]
+    return target.run("Probing features", tasks, probing=True, all_gpus=True)
+
+
 def ask(target: Target, features: Sequence[FeatureInfo]) -> list[Entry]:
-    by_name, report, answers = {feature.name: feature for feature in features}, target.session.report, []
-    tasks = [
-        {"kind": "probe", "feature": f.name, "symbol": f.symbol, "run": f.run, "needs_probe": f.needs_probe}
-        for f in features
-    ]
-    for task, result in target.run("Probing features", tasks):
+    """Probe, and keep the answers."""
+    by_name, report, answers = {feature.name: feature for feature in features}, target.report, []
+    for task, result in run(target, features):
         feature = by_name[task["feature"]]
         before = target.evidence.probe(feature)
         entry = {
@@ -63,11 +67,11 @@ def flip(target: Target, features: Sequence[FeatureInfo]) -> None:
             Status.SUPPORTED,
             Status.UNKNOWN,
         ):
-            target.session.report.regressions.append(f"{feature.name} was on, and is now {row.status}: {row.reason}")
+            target.report.regressions.append(f"{feature.name} was on, and is now {row.status}: {row.reason}")
     target.flags.publish(target.session.home)
 
 
-def _named(target: Target, names: Sequence[str]) -> list[FeatureInfo]:
+def named(target: Target, names: Sequence[str]) -> list[FeatureInfo]:
     known = [feature.name for feature in target.catalogue.features]
     for name in names:
         if not any(fnmatchcase(feature, name) for feature in known):

@@ -18,21 +18,27 @@ class Result(BaseModel, extra="allow"):
     bucket: str | None = None
     output: str = ""
     faulty: bool = False  # unknown because of a mistake in the op's definition, which trying again won't mend
+    refused: bool = False  # unknown because something else was loaded in a candidate's place
 
 
 class StackInfo(BaseModel):
     id: str
     description: dict[str, str]
     gpu: str | None = None  # the UUID of one GPU that has this stack
+    gpus: list[str] = []  # and of all that have
 
 
-class FeatureInfo(BaseModel):
+class Subject(BaseModel):
     name: str
-    version: str
+    version: str  # of its source and the packages that it names; evidence belongs to one version
+
+
+class FeatureInfo(Subject):
     packages: dict[str, str | None]
     symbol: str | None
     run: str | None
     needs_probe: bool = False
+    compile: dict[str, Any] | None = None
 
 
 class VariantInfo(BaseModel):
@@ -46,9 +52,7 @@ class CaseInfo(BaseModel):
     timed: bool = True
 
 
-class OpInfo(BaseModel):
-    name: str
-    version: str  # of its source and the packages that it names; evidence belongs to one version
+class OpInfo(Subject):
     digest: str
     files: list[str]
     packages: dict[str, str | None]
@@ -56,9 +60,19 @@ class OpInfo(BaseModel):
     cases: list[CaseInfo]
 
 
+class BenchmarkInfo(Subject):
+    """A benchmark of the stack itself."""
+
+    case: str
+    variants: list[str]
+    gpus: int
+    slow: bool
+
+
 class Catalogue(BaseModel):
     features: list[FeatureInfo] = []
     ops: list[OpInfo] = []
+    benchmarks: list[BenchmarkInfo] = []
     problems: list[str] = []
 
 

@@ -18,6 +18,7 @@ class Report:
     trials: list[Entry] = field(default_factory=list)
     flips: list[Entry] = field(default_factory=list)
     benchmarks: list[Entry] = field(default_factory=list)
+    candidates: list[Entry] = field(default_factory=list)
     regressions: list[str] = field(default_factory=list)
     skipped: list[Entry] = field(default_factory=list)
     # Each has a "message", and a "source" if an upstream is at fault rather than the user's code.
@@ -30,6 +31,11 @@ class Report:
     def error(self, message: str, **about: str) -> None:
         if (entry := {**about, "message": message}) not in self.errors:
             self.errors.append(entry)
+
+    def absorb(self, candidate: "Report") -> None:
+        """Take in what was found on a candidate. What went wrong there is for its verdict to tell."""
+        for name in ("stacks", "probes", "trials", "flips", "benchmarks"):
+            getattr(self, name).extend(getattr(candidate, name))
 
     def exit_code(self, *, strict: bool = False) -> int:
         if any("source" not in error for error in self.errors):

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from kernelgate.service import explain, inspection, leads, survey
-from kernelgate.service.contents.locate import Locator
 from kernelgate.service.inspection import History
 from kernelgate.service.installed import Installed
 from kernelgate.service.report import Entry
@@ -44,10 +43,10 @@ def rows(session: Session, histories: Mapping[str, History]) -> list[Entry]:
     return sorted(found, key=lambda row: PRIORITIES.index(row["priority"]))
 
 
-def with_installed(session: Session, *, offline: bool) -> list[Entry]:
+def with_installed(session: Session) -> list[Entry]:
     """The rows, with whether the user's torch brings each feature's name."""
-    stack, found = survey.stacks(session)[0], rows(session, inspection.histories(session))
-    installed = Installed(stack.description, Locator(session.loaded, session.home, offline=offline))
+    stack, found = survey.stacks(session, session.installed)[0], rows(session, inspection.histories(session))
+    installed = Installed(stack.description, session.locator)
     for row in found:
         row["installed"] = installed.has(row["package"], row["symbol"]) if row["package"] and row["symbol"] else None
         if row["installed"] is None and (status := row["stacks"].get(stack.id, Status.UNKNOWN)) != Status.UNKNOWN:

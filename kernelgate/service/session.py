@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,26 @@ from sqlalchemy import orm
 
 from kernelgate.flags import paths
 from kernelgate.service import interpreter, watchlist
+from kernelgate.service.contents.locate import Locator
 from kernelgate.service.errors import BadInput, suggest
-from kernelgate.service.executors import Executor
-from kernelgate.service.executors.local import LocalExecutor
 from kernelgate.service.report import Progress, Report
+from kernelgate.service.stacks import specs
+from kernelgate.service.stacks.candidates import Candidates
+from kernelgate.service.stacks.helpers import Helpers
+from kernelgate.service.stacks.runtime import Runtime
+from kernelgate.service.stacks.shelf import Shelf
+from kernelgate.service.stacks.supplies import Supplies
 from kernelgate.service.store import database
 from kernelgate.service.store.schema import RunRow, now
 from kernelgate.service.watchlist import Source
+
+
+@dataclass(frozen=True)
+class Options:
+    python: str | None = None
+    specs: Sequence[str] = ()  # a candidate to lay over that Python
+    find_links: Sequence[Path] = ()
+    offline: bool = False
 
 
 @dataclass
@@ -27,14 +40,19 @@ class Session:
     db: orm.Session
     loaded: watchlist.Loaded
     scratch: Path
-    python_option: str | None
+    options: Options
     progress: Progress
     report: Report = field(default_factory=Report)
     run_id: int = 0
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until the run ends
 
     @property
     def watchlist(self) -> watchlist.Watchlist:
         return self.loaded.watchlist
+
+    @property
+    def module_path(self) -> list[str]:
+        return [] if self.loaded.bundled else [str(self.loaded.path.parent)]
 
     def source(self, name: str) -> Source:
         if name not in self.watchlist.sources:
@@ -43,17 +61,37 @@ class Session:
 
     @cached_property
     def python(self) -> interpreter.Interpreter:
-        return interpreter.choose(self.python_option, self.loaded)
+        return interpreter.choose(self.options.python, self.loaded)
 
     @cached_property
-    def executor(self) -> Executor:
-        return LocalExecutor(self.python.path, self.scratch)
+    def installed(self) -> Runtime:
+        return Runtime(self.python.path, self.scratch)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        """The one that the command is about: the installed one, or the candidate that `--with` names."""
+        if not self.options.specs:
+            return self.installed
+        return self.held.enter_context(self.candidates.over(self.installed, specs.parse_all(self.options.specs)))
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        shelf = Shelf(self.home / "candidates", int(self.watchlist.limits.candidates_gb * 1e9))
+        return Candidates(shelf, Supplies(self.loaded, self.options.find_links, self.options.offline), self.progress)
+
+    @cached_property
+    def helpers(self) -> Helpers:
+        return Helpers(self.candidates.shelf, self.candidates.supplies, self.report, self.held)
+
+    @cached_property
+    def locator(self) -> Locator:
+        return Locator(self.loaded, self.home, self.options.find_links, self.options.offline)
 
     @contextlib.contextmanager
     def run(self, command: str) -> Iterator[None]:
         """Around a command that gathers evidence. They take turns, so that none disturbs another's timing."""
         self.report.python = self.python._asdict()
-        with self.exclusive("run"):
+        with self.exclusive("run"), self.held:
             self.progress.say(f"Python: {self.python.path} ({self.python.why})")
             self.db.add(row := RunRow(command=command, python=self.python.path))
             self.db.commit()
@@ -78,11 +116,11 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(
-    watchlist_path: Path | None = None, python: str | None = None, progress: Progress | None = None
+    watchlist_path: Path | None = None, options: Options | None = None, progress: Progress | None = None
 ) -> Iterator[Session]:
     loaded, home = watchlist.find(watchlist_path), paths.home()
     with (
         database.connect(home) as db,
         tempfile.TemporaryDirectory(prefix="kernelgate-", ignore_cleanup_errors=True) as scratch,
     ):
-        yield Session(home, db, loaded, Path(scratch), python, progress or Progress())
+        yield Session(home, db, loaded, Path(scratch), options or Options(), progress or Progress())

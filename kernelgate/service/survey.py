@@ -1,81 +1,83 @@
-"""Finding the stacks that the user's interpreter has on this machine, and what each of them holds."""
+"""Finding the stacks that an interpreter has on this machine, and what each of them holds."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from kernelgate.service.errors import Unfinished
+from kernelgate.flags import prepared
+from kernelgate.flags.stack import Stack
 from kernelgate.service.executors import Job, Task
-from kernelgate.service.records import Catalogue, Result, StackInfo
+from kernelgate.service.records import Catalogue, StackInfo
+from kernelgate.service.report import Report
 from kernelgate.service.session import Session
+from kernelgate.service.stacks.runtime import SURVEY_SECONDS, Runtime, findings
 from kernelgate.service.store.schema import StackRow, now
 from kernelgate.service.target import Target
 from kernelgate.status import Status
 
-_SECONDS = 180  # imports aren't held to a tight limit that is meant for kernels
 
-
-def stacks(session: Session) -> list[StackInfo]:
+def stacks(session: Session, runtime: Runtime) -> list[StackInfo]:
     """Those of the visible GPUs, and last the CPU's. This imports no torch, and takes a moment."""
-    [(_, result)] = session.executor.run(Job([{"kind": "stacks"}], None, _SECONDS))
-    return [StackInfo.model_validate(stack) for stack in _findings(result, "the stack")["stacks"]]
+    [(_, result)] = runtime.run(Job([{"kind": "stacks"}], None, SURVEY_SECONDS))
+    found = [StackInfo.model_validate(stack) for stack in findings(result, "the stack")["stacks"]]
+    taken = [stack.id for stack in stacks(session, runtime.base)] if runtime.base else []
+    return [_told_apart(session, runtime, stack, taken) for stack in found]
 
 
-def targets(session: Session, asked: Sequence[str] = ()) -> list[Target]:
+def targets(session: Session, runtime: Runtime, asked: Sequence[str] = ()) -> list[Target]:
     """Each GPU stack that torch can use, or else the CPU's. `asked` names features beyond the watchlist's."""
-    *gpus, cpu = stacks(session)
-    found = [target for stack in gpus if (target := _survey(Target(session, stack), asked))]
-    return found or [target for target in [_survey(Target(session, cpu), asked)] if target]
+    *gpus, cpu = (Target(session, stack, runtime, session.report) for stack in stacks(session, runtime))
+    for target in gpus:
+        if look(target, asked).unusable:
+            session.report.skip(target.stack.description["gpu"], target.unusable)
+    return [record(target) for target in [gpu for gpu in gpus if not gpu.unusable] or [look(cpu, asked)]]
 
 
-def _survey(target: Target, asked: Sequence[str]) -> Target | None:
-    session, stack = target.session, target.stack
-    features = {
-        name: spec.model_dump(include={"symbol", "needs_probe", "run", "packages", "mentions"})
-        for name, spec in session.watchlist.features.items()
-    }
+def counterpart(target: Target, runtime: Runtime, asked: Sequence[str] = ()) -> Target:
+    """The stack that another interpreter has on the same device. It has a report of its own, and isn't recorded."""
+    stack = next(stack for stack in stacks(target.session, runtime) if stack.gpu == target.stack.gpu)
+    return look(Target(target.session, stack, runtime, Report()), asked)
+
+
+def look(target: Target, asked: Sequence[str]) -> Target:
+    session = target.session
     target.modules = list(dict.fromkeys(session.watchlist.ops))
     while True:
         tasks: list[Task] = [
-            {"kind": "libraries", "description": stack.description},
+            # Ops come first, since they mustn't see the probes' helpers.
             *({"kind": "module", "module": module} for module in target.modules),
-            {"kind": "catalogue", "features": features, "asked": list(asked)},
+            {"kind": "libraries", "description": target.stack.description, "expected": target.runtime.expected},
+            {"kind": "catalogue", "features": session.loaded.features(), "asked": list(asked)},
         ]
-        libraries, *imports, catalogue = (
-            result for _, result in target.run("Looking at the stack", tasks, seconds=_SECONDS)
+        *imports, libraries, catalogue = (
+            result for _, result in target.run("Looking at the stack", tasks, seconds=SURVEY_SECONDS, probing=True)
         )
-        if libraries.status != Status.DONE and stack.gpu:
-            session.report.skip(stack.description["gpu"], libraries.reason)
-            return None
-        failed = {
-            module: result
-            for module, result in zip(target.modules, imports, strict=True)
-            if result.status != Status.DONE
-        }
+        target.libraries, target.unusable = libraries.model_extra or {}, libraries.reason
+        if target.unusable and target.stack.gpu:
+            return target
+        failed = {m: result for m, result in zip(target.modules, imports, strict=True) if result.status != Status.DONE}
         if not failed:
             break
         # Look again without them, since a module that failed halfway may have left half an op behind.
-        target.modules, target.all_imported = [module for module in target.modules if module not in failed], False
-        for module, result in failed.items():
-            if result.status == Status.UNKNOWN:
-                session.report.skip(f"the ops in {module}", result.reason)
-            else:
-                session.report.error(
-                    f"{module} can't be imported: {result.reason}", module=module, output=result.output
-                )
-
-    target.catalogue = Catalogue.model_validate(_findings(catalogue, "the stack's features and ops"))
-    for problem in target.catalogue.problems:
-        session.report.error(problem)
-    _record(target, libraries.model_extra or {})
+        target.modules = [module for module in target.modules if module not in failed]
+        target.unimportable |= failed
+    target.catalogue = Catalogue.model_validate(findings(catalogue, "the stack's features and ops"))
     return target
 
 
-def _record(target: Target, libraries: dict[str, Any]) -> None:
-    session, stack = target.session, target.stack
+def record(target: Target) -> Target:
+    session, stack, report = target.session, target.stack, target.report
+    for module, result in target.unimportable.items():
+        if result.status == Status.UNKNOWN:
+            report.skip(f"the ops in {module}", result.reason)
+        else:
+            report.error(f"{module} can't be imported: {result.reason}", module=module, output=result.output)
+    for problem in target.catalogue.problems:
+        report.error(problem)
+
+    label = target.runtime.label if target.runtime.changed else None
     row = session.db.get(StackRow, stack.id) or StackRow(
-        id=stack.id, description=stack.description, loaded={}, catalogue={}
+        id=stack.id, description=stack.description, loaded={}, catalogue={}, candidate=label
     )
-    loaded = libraries.get("loaded", row.loaded)
+    loaded = target.libraries.get("loaded", row.loaded)
     changed = sorted(name for name in row.loaded if row.loaded[name] != loaded.get(name, row.loaded[name]))
     changes = ", ".join(f"{name} {row.loaded[name]} → {loaded[name]}" for name in changed)
     # Another watchlist may share this state folder, so what isn't in this one is kept.
@@ -84,7 +86,7 @@ def _record(target: Target, libraries: dict[str, Any]) -> None:
         features=list({feature.name: feature for feature in (*known.features, *target.catalogue.features)}.values()),
         ops=list({op.name: op for op in (*known.ops, *target.catalogue.ops)}.values()),
     ).model_dump()
-    row.loaded, row.last_seen = row.loaded | loaded, now()
+    row.loaded, row.last_seen, row.candidate = row.loaded | loaded, now(), label and row.candidate
     session.db.add(row)
     if changed:
         target.evidence.retire()
@@ -93,16 +95,17 @@ def _record(target: Target, libraries: dict[str, Any]) -> None:
         target.flags.publish(session.home)
         session.progress.say(f"Other libraries load now ({changes}), so this stack's evidence is retired")
     session.db.commit()
-    entry = {
-        "id": stack.id,
-        "description": stack.description,
-        "loaded": loaded,
-        "mismatches": libraries.get("mismatches", []),
-    }
-    session.report.stacks.append(entry)
+    entry = {"id": stack.id, "description": stack.description, "candidate": label, "loaded": loaded}
+    report.stacks.append(entry | {"mismatches": target.libraries.get("mismatches", [])})
+    return target
 
 
-def _findings(result: Result, what: str) -> dict[str, Any]:
-    if result.status != Status.DONE:
-        raise Unfinished(f"{what} couldn't be looked at: {result.reason}\n{result.output[-2000:]}".strip())
-    return result.model_extra or {}
+def _told_apart(session: Session, runtime: Runtime, stack: StackInfo, taken: Sequence[str]) -> StackInfo:
+    """With the id that its flags go under. A candidate that differs from its base never has the base's."""
+    plain = Stack(stack.id, stack.description)
+    beyond = prepared.packages_of(prepared.find(session.home, stack.id, lambda n: runtime.environment.packages.get(n)))
+    unnamed = {name: new or "" for name, (_, new) in runtime.changed.items() if stack.description.get(name) != new}
+    beyond |= {name: version for name, version in unnamed.items() if name in runtime.asked}
+    if prepared.extend(plain, beyond).id in taken:
+        beyond |= unnamed | {name: "" for name, (_, new) in runtime.changed.items() if new is None}
+    return stack.model_copy(update=prepared.extend(plain, beyond)._asdict())

@@ -1,14 +1,17 @@
 """A stack that a run is working on."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelgate.flags import overrides
 from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.executors import Job, Task
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo, Result, StackInfo
-from kernelgate.service.report import Entry
+from kernelgate.service.report import Entry, Report
 from kernelgate.service.session import Session
+from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.flags import Flag, FlagStore
 from kernelgate.service.store.schema import FlipRow
@@ -18,9 +21,13 @@ from kernelgate.service.store.schema import FlipRow
 class Target:
     session: Session
     stack: StackInfo
+    runtime: Runtime
+    report: Report
     catalogue: Catalogue = field(default_factory=Catalogue)
     modules: list[str] = field(default_factory=list)  # the watchlist's, less those that can't be imported
-    all_imported: bool = True
+    unimportable: dict[str, Result] = field(default_factory=dict)
+    libraries: Entry = field(default_factory=dict)  # what loaded, as the child reported it
+    unusable: str = ""  # why torch can't run here
 
     @property
     def evidence(self) -> EvidenceStore:
@@ -30,28 +37,39 @@ class Target:
     def flags(self) -> FlagStore:
         return FlagStore(self.session.db, self.stack.id)
 
-    def run(
-        self, stage: str, tasks: Sequence[Task], *, modules: Sequence[str] = (), flags: bytes = b"", seconds: float = 0
-    ) -> Iterator[tuple[Task, Result]]:
-        session = self.session
-        path = [] if session.loaded.bundled else [str(session.loaded.path.parent)]
+    def run(self, stage: str, tasks: Sequence[Task], **job: Any) -> Iterator[tuple[Task, Result]]:
+        """`job` holds more of a Job's fields."""
+        progress = self.session.progress
         if tasks:
-            session.progress.begin(stage, len(tasks))
-        job = Job(tasks, self.stack, max(seconds, session.watchlist.limits.job_seconds), modules, path, flags)
-        for answer in session.executor.run(job):
-            session.progress.advance()
-            yield answer
+            progress.begin(f"{stage} ({self.runtime.label})" if self.runtime.label else stage, len(tasks))
+            for answer in self._run(tasks, **job):
+                progress.advance()
+                yield answer
+
+    @contextlib.contextmanager
+    def conversation(self, **job: Any) -> Iterator[Callable[[Task], Result]]:
+        """One process, which waits between tasks."""
+        waiting: list[Task] = []
+
+        def ask(task: Task) -> Result:
+            waiting.append(task)
+            return next(results)[1]
+
+        with contextlib.closing(self._run(iter(waiting.pop, None), **job)) as results:
+            yield ask
 
     def ops(self, names: Sequence[str]) -> list[OpInfo]:
-        """The ops with these full or short names, or all of them."""
+        """The ops with these full or short names, or all of them. A benchmark's name is passed over."""
         known = {op.name: op for op in self.catalogue.ops}
+        benchmarks = [benchmark.name for benchmark in self.catalogue.benchmarks]
         chosen: dict[str, OpInfo] = {}
         for name in names:
             found = overrides.matching(name, known)
             if len(found) > 1:
                 raise BadInput(f"{name} may mean {' or '.join(found)}; give the full name")
-            if not found and self.all_imported:
-                raise BadInput(f"no op is named {name!r}; {suggest(name, [*known, *map(overrides.short_name, known)])}")
+            if not found and name not in benchmarks and not self.unimportable:
+                choices = [*known, *map(overrides.short_name, known), *benchmarks]
+                raise BadInput(f"no op is named {name!r}; {suggest(name, choices)}")
             chosen |= {name: known[name] for name in found}
         return list((chosen if names else known).values())
 
@@ -59,10 +77,22 @@ class Target:
         names = {name for op in ops for variant in op.variants for name in variant.requires}
         return [feature for feature in self.catalogue.features if feature.name in names]
 
+    def features(self, op_names: Sequence[str]) -> list[FeatureInfo]:
+        """Those that these ops require, or all of them."""
+        return self.required_by(self.ops(op_names)) if op_names else self.catalogue.features
+
     def set_flag(self, flag: Flag, reasons: str | dict[str, str]) -> list[FlipRow]:
         flips = self.flags.set(self.session.run_id, flag, reasons)
-        self.session.report.flips += map(flip_entry, flips)
+        self.report.flips += map(flip_entry, flips)
         return flips
+
+    def _run(
+        self, tasks: Iterable[Task], *, seconds: float = 0, probing: bool = False, **job: Any
+    ) -> Generator[tuple[Task, Result], None, None]:
+        session = self.session
+        seconds = max(seconds, session.watchlist.limits.job_seconds)
+        helpers = session.helpers.folders(self.runtime) if probing and self.stack.gpu else []
+        return self.runtime.run(Job(tasks, self.stack, seconds, path=session.module_path, helpers=helpers, **job))
 
 
 def flip_entry(flip: FlipRow) -> Entry:

@@ -1,10 +1,11 @@
 """Gathering the evidence that `decide` asks for, and setting ops' flags from its answer."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelgate.service.decide import Decision, Standing, decide, judge
-from kernelgate.service.records import Comparison, OpInfo, Purpose, Result, Timing
+from kernelgate.service.executors import Task
+from kernelgate.service.records import Comparison, Evidence, OpInfo, Purpose, Result, Timing
 from kernelgate.service.store.flags import Flag
 from kernelgate.service.target import Target, flip_entry
 from kernelgate.status import Status
@@ -13,15 +14,21 @@ from kernelgate.status import Status
 class Trials:
     def __init__(self, target: Target, ops: Sequence[OpInfo]) -> None:
         self.target, self.ops = target, {op.name: op for op in ops}
-        self._report = target.session.report
+        self._report = target.report
         self._unanswerable: set[tuple[str, object]] = set()  # asked once in this run; the next run asks again
 
     def decisions(self) -> dict[str, Decision]:
-        target = self.target
-        return {
-            name: decide(op, target.evidence.of(op, target.required_by([op])), target.flags.choices(op))
-            for name, op in self.ops.items()
-        }
+        return {name: decide(op, self.evidence(name), self.target.flags.choices(op)) for name, op in self.ops.items()}
+
+    def evidence(self, name: str) -> Evidence:
+        return self.target.evidence.of(self.ops[name], self.target.required_by([self.ops[name]]))
+
+    def settle(self) -> None:
+        """Gather all that the decisions need."""
+        self.check_correctness()
+        self.time_contenders()
+        while self.rerun():  # a flip that is taken back leaves the bucket to the runner-up
+            self.time_contenders()
 
     def check_correctness(self) -> None:
         decisions = self.decisions()
@@ -33,9 +40,7 @@ class Trials:
             for name, decision in decisions.items()
             for variant, case in decision.checks_wanted
         ]
-        for task, result in self.target.run(
-            "Checking variants", tasks, modules=self.target.modules, flags=self._flags()
-        ):
+        for task, result in self._under_each_ptxas(tasks):
             op = self.ops[task["op"]]
             self.target.evidence.add_check(self.target.session.run_id, op, task["variant"], task["case"], result)
             self._note(op, task["variant"], task["case"], "check", result)
@@ -82,7 +87,7 @@ class Trials:
             for name, of in wanted
         ]
         found = []
-        for task, result in self.target.run(stage, tasks, modules=self.target.modules, flags=self._flags(staged)):
+        for task, result in self.target.run(stage, tasks, modules=self.target.modules, flags=self.flags(staged)):
             op, of = self.ops[task["op"]], Comparison(task["purpose"], task["variant"], task["rival"], task["case"])
             if result.status == Status.UNKNOWN:
                 self._unanswerable.add((op.name, of))
@@ -92,14 +97,36 @@ class Trials:
             found.append((op, timing, result))
         return found
 
-    def _wanted(self, decisions: dict[str, Decision], purpose: Purpose) -> list[tuple[str, Comparison]]:
-        wanted = [(name, of) for name, decision in decisions.items() for of in decision.timings_wanted]
-        return [item for item in dict.fromkeys(wanted) if item[1].purpose == purpose and item not in self._unanswerable]
-
-    def _flags(self, staged: Sequence[Flag] = ()) -> bytes:
+    def flags(self, staged: Sequence[Flag] = ()) -> bytes:
+        """What lookups read in a job: the features as the evidence has them, whatever has been published."""
         features = self.target.required_by(list(self.ops.values()))
         on = self.target.evidence.features_on(features)
         return self.target.flags.document([*(Flag.of_feature(f, f.name in on) for f in features), *staged])
+
+    def _under_each_ptxas(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Result]]:
+        """torch may bring a ptxas, and point Triton at it on the first torch.compile. A program can get either."""
+        target, again = self.target, []
+        job = {"modules": target.modules, "flags": self.flags()}
+        ptxas = target.libraries.get("other_ptxas")
+        for task, result in target.run("Checking variants", tasks, **job):
+            if ptxas and any(kernel["toolchain"] == "triton" for kernel in result.details.get("kernels", [])):
+                again.append((task, result))
+            else:
+                yield task, result
+        first = {id(task): result for task, result in again}
+        variables = {"TRITON_PTXAS_PATH": ptxas}
+        for task, result in target.run(
+            "Checking with torch's ptxas", [t for t, _ in again], variables=variables, **job
+        ):
+            reason = f"with torch's own ptxas, {result.reason}"
+            yield (
+                task,
+                first[id(task)] if result.status == Status.RIGHT else result.model_copy(update={"reason": reason}),
+            )
+
+    def _wanted(self, decisions: dict[str, Decision], purpose: Purpose) -> list[tuple[str, Comparison]]:
+        wanted = [(name, of) for name, decision in decisions.items() for of in decision.timings_wanted]
+        return [item for item in dict.fromkeys(wanted) if item[1].purpose == purpose and item not in self._unanswerable]
 
     def _note(
         self, op: OpInfo, variant: str, case: str, kind: str, result: Result, speedup: float | None = None

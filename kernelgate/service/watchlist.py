@@ -1,7 +1,10 @@
 """The watchlist: what it may hold, where it is found, and what is said when it is wrong."""
 
+import contextlib
+import json
 import os
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 from urllib.parse import urlsplit
@@ -15,6 +18,7 @@ from kernelgate.service.errors import BadInput, suggest
 
 _MAX_BYTES = 4 << 20
 _SCHEDULES = ("daily", "weekly", "monthly", "quarterly")
+_ARCHITECTURES = ["sm_80", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 DEFAULT_TAG = r"v?(\d+(?:\.\d+)+(?:[-.]?(?:a|b|rc|pre|dev|post)\d+)*)"
 
@@ -52,6 +56,27 @@ def _subject(value: str) -> str:
     return value
 
 
+def _age(value: Any) -> timedelta:
+    if not (found := re.fullmatch(r"(\d{1,4}) ?(h|hours?|d|days?|w|weeks?)|0", str(value).lower())):
+        raise ValueError(f"{value!r} isn't an age; write it as 12h, 3d or 2w")
+    return timedelta(hours=int(found[1]) * {"h": 1, "d": 24, "w": 168}[found[2][0]] if found[1] else 0)
+
+
+def architecture(value: str) -> str:
+    """`sm_100a`, however it is spelt. Whether there is such a GPU is for the compilers to say."""
+    if not (found := re.fullmatch(r"(?:sm_?)?([1-9]\d{1,3}[a-z]?)", value.strip().lower())):
+        raise ValueError(f"{value!r} isn't an architecture; write it as sm_80 or sm_100a")
+    return f"sm_{found[1]}"
+
+
+def _literal(value: Any) -> Any:
+    """A constant for a kernel: a number or a truth value if it reads as one, and otherwise text."""
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(found := json.loads(value.lower() if isinstance(value, str) else value), int | float):
+            return found
+    return value
+
+
 def _tag(value: str) -> str:
     try:
         re.compile(value)
@@ -66,23 +91,28 @@ Package = Annotated[str, _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", 
 Module = Annotated[str, _matching(rf"(?!.*\.py$){_DOTTED}", "a module's name, such as my_package.kernels")]
 Name = Annotated[str, _matching(r"[\w.*-]+", "a name; use letters, digits and '_-.'")]
 Symbol = Annotated[str, AfterValidator(_subject)]
+Constant = Annotated[bool | int | float | str, BeforeValidator(_literal)]
 
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, given: Any) -> Any:
         if isinstance(given, dict):
-            return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+            return {key: value for key, value in given.items() if value is not None or key not in cls.known_keys()}
         return {} if given is None else given
 
 
 # For each kind of source: the keys that it needs, and those that it may have besides `package` and `every`.
 _KEYS = {
-    "index": (("package",), ("url", "since")),
-    "folder": (("package", "path"), ("since",)),
+    "index": (("package",), ("url", "since", "try", "min_age")),
+    "folder": (("package", "path"), ("since", "try", "min_age")),
     "feed": (("url",), ("tag",)),
     "github": (("repo",), ("url", "tag")),
     "pulls": (("repo", "query"), ("url",)),
@@ -104,6 +134,8 @@ class Source(_Section):
     tag: Annotated[str, AfterValidator(_tag)] | None = None
     since: Annotated[str, _matching(r"\d+(\.\d+)*", "a version, such as 2.9")] | None = None
     every: Annotated[str, AfterValidator(_schedule)] = "monthly"
+    try_: bool = Field(default=True, alias="try")
+    min_age: Annotated[timedelta, BeforeValidator(_age)] = timedelta()
 
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
@@ -111,8 +143,36 @@ class Source(_Section):
         for key in needed:
             if not getattr(self, key):
                 raise ValueError(f"a source of kind {self.kind} needs a {key}")
-        for key in sorted(self.model_fields_set - {"kind", "package", "every", *needed, *optional}):
+        given = {key.rstrip("_") for key in self.model_fields_set}
+        for key in sorted(given - {"kind", "package", "every", *needed, *optional}):
             raise ValueError(f"a source of kind {self.kind} takes no {key}; it has {', '.join((*needed, *optional))}")
+        return self
+
+
+class Compile(_Section):
+    """A user's CUDA or Triton file, and what its PTX must hold."""
+
+    file: Annotated[str, _matching(r".+\.(cu|py)", "a .cu file, or a .py file with a Triton kernel")]
+    expect: Annotated[list[Annotated[str, Field(min_length=1)]], _listed, Field(min_length=1)]
+    kernel: Annotated[str, _matching(r"\w+", "a function's name")] | None = None
+    signature: dict[str, str] = {}
+    constants: dict[str, Constant] = {}
+    options: dict[str, Constant] = {}
+
+    @property
+    def toolchain(self) -> str:
+        return "triton" if self.file.endswith(".py") else "nvrtc"
+
+    def path(self, beside: Path) -> Path:
+        return (beside / Path(self.file).expanduser()).absolute()
+
+    @model_validator(mode="after")
+    def _fits_toolchain(self) -> Self:
+        if self.toolchain == "triton" and not self.kernel:
+            raise ValueError("a Triton file needs a kernel, the name of the function to compile")
+        for key in sorted(self.model_fields_set & {"kernel", "signature", "options"}):
+            if self.toolchain == "nvrtc":
+                raise ValueError(f"a CUDA file takes no {key}; it has file, expect and constants")
         return self
 
 
@@ -120,6 +180,7 @@ class Feature(_Section):
     source: str | None = None
     symbol: Symbol | None = None
     needs_probe: bool = False  # the symbol alone doesn't show that it works
+    compile: Compile | None = None
     run: Annotated[str, _matching(rf"{_DOTTED}:\w+", "a function, such as my_probes:has_feature")] | None = None
     packages: Annotated[list[Package], _listed] = []
     priority: Annotated[Literal["high", "medium", "low"], _lower] = "medium"
@@ -130,6 +191,7 @@ class Feature(_Section):
 
 class Limits(_Section):
     job_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
+    candidates_gb: float = Field(default=20, gt=0, allow_inf_nan=False)
 
 
 class Watchlist(_Section):
@@ -137,6 +199,8 @@ class Watchlist(_Section):
     families: dict[Name, Annotated[list[str], _listed]] = {}
     features: dict[Name, Feature] = {}
     ops: Annotated[list[Module], _listed] = []
+    benchmarks: Annotated[list[Name], _listed] = []
+    architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _listed] = _ARCHITECTURES
     limits: Limits = Limits()
     python: str | None = None
 
@@ -145,11 +209,27 @@ class Watchlist(_Section):
         source = self.sources[name]
         return normalise(source.package or (source.repo or name).rpartition("/")[2])
 
+    def sources_of(self, package: str, kind: str) -> list[Source]:
+        return [s for name, s in self.sources.items() if s.kind == kind and self.package_of(name) == package]
+
+    def indexes_of(self, package: str, *, nightly: bool) -> list[Source]:
+        """Those besides the default. A nightly index isn't asked for a stable release."""
+        return [s for s in self.sources_of(package, "index") if s.url and (nightly or "nightly" not in s.url)]
+
 
 class Loaded(NamedTuple):
     watchlist: Watchlist
     path: Path
     bundled: bool
+
+    def features(self) -> dict[str, dict[str, Any]]:
+        """What the child needs to know of them."""
+        found = {}
+        for name, feature in self.watchlist.features.items():
+            spec = found[name] = feature.model_dump(exclude={"source", "priority", "why", "actions"})
+            if source := feature.compile:
+                spec["compile"] |= {"file": str(source.path(self.path.parent)), "toolchain": source.toolchain}
+        return found
 
 
 def find(given: Path | None = None) -> Loaded:
@@ -190,6 +270,11 @@ def load(path: Path) -> Watchlist:
             for name, feature in watchlist.features.items()
             if feature.source and feature.source not in watchlist.sources
         ]
+        problems += [
+            (("features", name, "compile", "file"), f"there is no file {feature.compile.path(path.parent)}")
+            for name, feature in watchlist.features.items()
+            if feature.compile and not feature.compile.path(path.parent).is_file()
+        ]
         if not problems:
             return watchlist
     found = sorted((_line(place, lines), ".".join(map(str, place)), text) for place, text in problems)
@@ -208,6 +293,8 @@ def _problem(error: Any) -> tuple[yaml_text.Place, str]:
         case "literal_error":
             choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
             return place, f"{error['input']!r} isn't known here; {suggest(str(error['input']), choices)}"
+        case "missing" if place[-1] != "kind":
+            return place[:-1], f"it needs the key {place[-1]}"
         case "missing":
             kinds = get_args(Source.model_fields["kind"].annotation)
             return place[:-1], f"it needs a {place[-1]}, one of {', '.join(kinds)}"
@@ -222,11 +309,13 @@ def _problem(error: Any) -> tuple[yaml_text.Place, str]:
 def _keys(place: yaml_text.Place) -> list[str]:
     match place:
         case ():
-            return list(Watchlist.model_fields)
+            return Watchlist.known_keys()
         case ("limits",):
-            return list(Limits.model_fields)
+            return Limits.known_keys()
         case ("sources", _):
-            return list(Source.model_fields)
+            return Source.known_keys()
         case ("features", _):
-            return list(Feature.model_fields)
+            return Feature.known_keys()
+        case ("features", _, "compile"):
+            return Compile.known_keys()
     return []

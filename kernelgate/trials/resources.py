@@ -20,12 +20,13 @@ def watch() -> Iterator[list[dict[str, Any]]]:
         kernels.append(
             {
                 "name": kernel.name,
+                "toolchain": "triton",
                 "registers": kernel.n_regs,
                 "spill_bytes": spilled,
                 "shared_bytes": kernel.metadata.shared,
             }
         )
-    kernels += [{"name": kernel.name, **kernel.resources()} for kernel in from_cuda]
+    kernels += [{"name": kernel.name, "toolchain": "nvrtc", **kernel.resources()} for kernel in from_cuda]
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
@@ -40,14 +41,27 @@ def compare(
             raise Unanswerable("the GPU's pace didn't settle")
         clocks: list[dict[str, Any]] = []
         found = blocks.measure(functools.partial(_gpu_times, sides, device, monitor, clocks), count, rng)
-        # Several calls in a row, as in a program: a launch hides behind the kernel before it if that is long enough.
-        calls = 1 if seconds > 5e-3 else max(8, math.ceil(1e-3 / seconds))
-        eager = blocks.measure(functools.partial(_wall_times, sides, device, calls), blocks.FEWEST_BLOCKS, rng)
+        wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds))
+        eager = blocks.measure(wall, blocks.FEWEST_BLOCKS, rng)
     finally:
         gc.enable()
     if reasons := UNSTEADY & {reason for reading in clocks for reason in reading["throttled"]}:
         raise Unanswerable(f"the GPU's clocks weren't steady ({', '.join(sorted(reasons))})")
     return {"blocks": found, "eager_blocks": eager, "steady": steady, "clocks": clocks}
+
+
+def sampler(work: Callable[[], object], device: torch.device) -> Callable[[], tuple[float, float]]:
+    """For a rival in another process. Each call gives the microseconds on the device, and with the launch cost."""
+    sides = {"A": work, "B": work}
+    seconds, _ = _warm_up(sides, device)
+    order = "A" * (1 if seconds > 0.02 else 3 if seconds > 1e-3 else 7)
+
+    def take() -> tuple[float, float]:
+        _wall_times(sides, device, 1, "A")  # the other process had the device, and its caches, until now
+        eager = median(_wall_times(sides, device, _calls_in_a_row(seconds), order[:3]))
+        return median(_gpu_times(sides, device, None, [], order)) if device.type == "cuda" else eager, eager
+
+    return take
 
 
 def workload(function: Callable[..., Any], call: Call, mutable: list[torch.Tensor]) -> Callable[[], object]:
@@ -66,6 +80,11 @@ def workload(function: Callable[..., Any], call: Call, mutable: list[torch.Tenso
         return torch.autograd.grad(outputs, inputs, weights, allow_unused=True) if outputs else None
 
     return forward_and_backward
+
+
+def _calls_in_a_row(seconds: float) -> int:
+    """Several, as in a program: a launch hides behind the kernel before it if that is long enough."""
+    return 1 if seconds > 5e-3 else max(8, math.ceil(1e-3 / seconds))
 
 
 def _warm_up(sides: Sides, device: torch.device) -> tuple[float, bool]:

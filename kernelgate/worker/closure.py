@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -54,12 +55,12 @@ def _read(root: Path, path: Path) -> tuple[list[str], list[Path]]:
     except (SyntaxError, ValueError):
         return [], []
     named = [
-        (path.parent / node.value).resolve()
+        Path(os.path.normpath(path.parent / node.value))  # links stay unresolved: a candidate is made of them
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_KERNEL_SUFFIXES)
         if len(node.value) < 200 and node.value.isprintable()
     ]
-    inside = [root / file.relative_to(root.resolve()) for file in named if file.is_relative_to(root.resolve())]
+    inside = [file for file in named if file.is_relative_to(root)]
     folders = {path.parent, *(file.parent for file in inside if file.is_file())}
     data = [
         file for folder in folders for file in folder.iterdir() if file.suffix in _KERNEL_SUFFIXES and file.is_file()

@@ -2,18 +2,27 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kernelgate.flags.packages import Installed
 from kernelgate.status import Unanswerable
 from kernelgate.trials.telemetry import Monitor
 
+Json = dict[str, Any]
+
 
 class Context:
-    def __init__(self, gpu: str | None, send: Callable[[dict[str, Any]], None]) -> None:
-        self.gpu, self._send = gpu, send
-        self.device = "cuda:0" if gpu else "cpu"  # the job's GPU is the only one visible
+    def __init__(self, gpu: str | None, helpers: list[str], send: Callable[[dict[str, Any]], None]) -> None:
+        self.gpu, self._helpers, self._send = gpu, helpers, send
+        self.device = "cuda:0" if gpu else "cpu"  # the job's GPU is the first that is visible
         self.at_fault: BaseException | None = None
+        self.installed = Installed()  # before any helper is on the path
+
+    def use_helpers(self) -> None:
+        """For probes only. A variant must run on what the user's own environment has."""
+        sys.path += [folder for folder in self._helpers if folder not in sys.path]
 
     @contextlib.contextmanager
     def blame(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """What really loaded in this process. Metadata can say one version while the loader finds another."""
 
-import contextlib
 import ctypes
 import re
 import subprocess
@@ -14,13 +13,15 @@ _WHEELS = {
     "triton": "triton",
     "nvrtc": "nvidia-cuda-nvrtc",
     "cudart": "nvidia-cuda-runtime",
+    "headers": "nvidia-cuda-runtime",
     "cublas": "nvidia-cublas",
     "cudnn": "nvidia-cudnn",
     "nccl": "nvidia-nccl",
 }
 
 
-def versions(torch: Any, *, on_gpu: bool) -> dict[str, str]:
+def versions(torch: Any, *, on_gpu: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """Each library's own word on its version, and why the others couldn't be asked. A stack needn't have them all."""
     readers: dict[str, Callable[[], object]] = {"torch": lambda: torch.__version__, "triton": _triton}
     if on_gpu:
         readers |= {
@@ -33,17 +34,39 @@ def versions(torch: Any, *, on_gpu: bool) -> dict[str, str]:
             "cudnn": lambda: _dotted(_library("libcudnn").cudnnGetVersion(), 10000, 100),
             "nccl": lambda: _dotted(_integer("libnccl", "ncclGetVersion"), 10000, 100),
         }
-    found = {}
+    return _ask(readers)
+
+
+def toolchain(name: str) -> dict[str, str]:
+    """What a compile with no GPU depends on."""
+    return _ask({"triton": _triton, "ptxas": _ptxas} if name == "triton" else {"nvrtc": _nvrtc, "headers": _headers})[0]
+
+
+def mapped() -> set[Path]:
+    """The shared libraries in this process."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    return set(map(Path, {line.split(maxsplit=5)[-1] for line in lines if ".so" in line}))
+
+
+def _ask(readers: dict[str, Callable[[], object]]) -> tuple[dict[str, str], dict[str, str]]:
+    found, failed = {}, {}
     for name, read in readers.items():
-        with contextlib.suppress(Exception):  # a stack needn't have them all
+        try:
             found[name] = str(read())
-    return found
+        except Exception as error:
+            failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:400]
+    return found, failed
 
 
-def mismatches(description: dict[str, str], loaded: dict[str, str]) -> list[str]:
+def wheels(library: str, packages: dict[str, str]) -> list[str]:
+    """The versions of those packages that are expected to bring a library."""
+    return [version for name, version in packages.items() if re.fullmatch(rf"{_WHEELS[library]}(-cu\d+)?", name)]
+
+
+def mismatches(packages: dict[str, str], loaded: dict[str, str]) -> list[str]:
     found = []
     for library, wheel in _WHEELS.items():
-        installed = [version for name, version in description.items() if re.fullmatch(rf"{wheel}(-cu\d+)?", name)]
+        installed = wheels(library, packages)
         if installed and library in loaded and not any(_agree(version, loaded[library]) for version in installed):
             found.append(f"{library} {loaded[library]} is loaded, but {wheel} {' and '.join(installed)} is installed")
     return found
@@ -82,8 +105,7 @@ def _headers() -> str:
 
 def _library(name: str) -> ctypes.CDLL:
     """The copy of a library that this process has already mapped."""
-    paths = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
-    return ctypes.CDLL(next(path for path in paths if re.match(rf"{name}(-\w+)?\.so", Path(path).name)))
+    return ctypes.CDLL(str(min(path for path in mapped() if re.match(rf"{name}(-\w+)?\.so", path.name))))
 
 
 def _integer(library: str, function: str, *args: int) -> int:

@@ -1,4 +1,5 @@
-"""The worker's loop. The job comes on standard input; events go to a pipe of their own, one JSON object a line.
+"""The worker's loop. Standard input brings the job, and then each task when its turn has come, so that two workers can
+take turns on one GPU. Events go to a pipe of their own. Both hold one JSON object a line.
 
 {"event": "ready"}                   imports are done, and the first task's clock starts
 {"event": "blame", "on": true}       a crash or hang from here is the variant's or the probe's own
@@ -20,6 +21,7 @@ from typing import Any
 from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.status import FAILURES, Status, Unanswerable
 from kernelgate.worker.context import Context
+from kernelgate.worker.expectation import Expectation
 from kernelgate.worker.tasks import TASKS
 
 _PR_SET_PDEATHSIG = 1
@@ -37,9 +39,12 @@ def main(results_fd: int) -> None:
         sys.stdout.flush()
         print(json.dumps(event, default=str), file=results, flush=True)
 
-    job = json.load(sys.stdin)
-    context = Context(job["gpu"], send)
+    requests = map(json.loads, os.fdopen(os.dup(0), encoding="utf-8"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that the code under test can't read them
+    job = next(requests)
     sys.path += job["path"]
+    context = Context(job["gpu"], job["helpers"], send)
+    candidate = Expectation(job["expected"])
     if job["torch"]:
         with contextlib.suppress(Exception):  # the task that needs it will say why it can't be imported
             importlib.import_module("torch")
@@ -47,10 +52,12 @@ def main(results_fd: int) -> None:
         importlib.import_module(module)
     send({"event": "ready"})
 
-    for task in job["tasks"]:
+    for task in requests:
         result = _run(context, task)
         # After a fault nothing in this process can be trusted, least of all its CUDA context.
         last = result["status"] in FAILURES or not _gpu_is_well()
+        if intruder := candidate.intruder():
+            result = {"status": Status.UNKNOWN, "reason": intruder, "refused": True}
         send({"event": "result", "last": last, **result})
         if last:
             break

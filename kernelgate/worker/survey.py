@@ -1,22 +1,34 @@
-"""The tasks that say what a stack has: its identity, its libraries, its ops and its features."""
+"""The tasks that say what a stack has: its packages, its identity and its libraries."""
 
 import contextlib
-import difflib
-import hashlib
 import importlib
-import json
-from typing import Any
+import os
+import sys
+from pathlib import Path
 
-from kernelgate.flags import gpus, lookup, source
-from kernelgate.flags.ops import Case, Op
-from kernelgate.flags.packages import Installed
+from kernelgate.flags import gpus
 from kernelgate.flags.stack import identify
-from kernelgate.probes import registry
-from kernelgate.status import Unanswerable
-from kernelgate.worker import closure, loaded
-from kernelgate.worker.context import Context
+from kernelgate.status import Status, Unanswerable
+from kernelgate.worker import loaded
+from kernelgate.worker.context import Context, Json
 
-Json = dict[str, Any]
+
+def environment(context: Context, task: Json) -> Json:
+    """Enough to build a candidate over this interpreter."""
+    installed = context.installed
+    given = {os.path.realpath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder}
+    folders = [
+        folder
+        for folder in sys.path
+        if Path(folder).name in ("site-packages", "dist-packages") and os.path.realpath(folder) not in given
+    ]
+    return {
+        "version": "{}.{}".format(*sys.version_info) + getattr(sys, "abiflags", ""),
+        "prefix": sys.prefix,
+        "folders": [folder for folder in dict.fromkeys(folders) if Path(folder).is_dir()],
+        "packages": {name: version for name in installed.names() if (version := installed.version(name))},
+        "providers": {module: name for module in ("torch", "triton") if (name := installed.provider(module))},
+    }
 
 
 def stacks(context: Context, task: Json) -> Json:
@@ -26,10 +38,11 @@ def stacks(context: Context, task: Json) -> Json:
         with contextlib.suppress(Exception):
             importlib.import_module("torch").cuda.init()
         slots = gpus.visible()
-    installed, found = Installed(), {}
-    for gpu in [*(slot[0] for slot in reversed(slots) if len(slot) == 1), None]:
-        stack = identify(gpu, installed)
-        found[stack.id] = {**stack._asdict(), "gpu": gpu.uuid if gpu else None}
+    found: dict[str, Json] = {}
+    for gpu in [*(slot[0] for slot in slots if len(slot) == 1), None]:
+        stack = identify(gpu, context.installed)
+        entry = found.setdefault(stack.id, {**stack._asdict(), "gpu": gpu and gpu.uuid, "gpus": []})
+        entry["gpus"] += [gpu.uuid] if gpu else []
     return {"stacks": list(found.values())}
 
 
@@ -41,8 +54,22 @@ def libraries(context: Context, task: Json) -> Json:
         raise Unanswerable("torch isn't installed" if missing else f"torch can't be imported: {error}") from error
     if context.gpu and not torch.cuda.is_available():
         raise Unanswerable(f"torch {torch.__version__} can't use the GPU")
-    versions = loaded.versions(torch, on_gpu=bool(context.gpu))
-    return {"loaded": versions, "mismatches": loaded.mismatches(task["description"], versions)}
+    context.use_helpers()
+    versions, unloadable = loaded.versions(torch, on_gpu=bool(context.gpu))
+    ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
+    return refusal(task, versions) or {
+        "loaded": versions,
+        "unloadable": unloadable,
+        "mismatches": loaded.mismatches(task["description"], versions),
+        "other_ptxas": str(ptxas) if context.gpu and ptxas.is_file() else None,
+    }
+
+
+def refusal(task: Json, versions: dict[str, str]) -> Json | None:
+    """The result for a candidate whose libraries report other versions than their wheels have."""
+    if wrong := loaded.mismatches(task["expected"], versions):
+        return {"status": Status.UNKNOWN, "reason": "; ".join(wrong), "refused": True}
+    return None
 
 
 def module(context: Context, task: Json) -> Json:
@@ -54,103 +81,3 @@ def module(context: Context, task: Json) -> Json:
                 raise Unanswerable(f"{error.name} isn't installed") from error
             raise
     return {}
-
-
-def catalogue(context: Context, task: Json) -> Json:
-    """Every registered op, and every feature that the watchlist names or a variant requires."""
-    installed = Installed()
-    specs: dict[str, Json] = {}
-    for name, spec in task["features"].items():
-        for member in registry.expand(name) if "*" in name else [name]:
-            if member == name or member not in specs:
-                specs[member] = spec
-    # What is watched by words alone has leads, and no flag.
-    specs = {n: s for n, s in specs.items() if s["symbol"] or s["run"] or registry.find(n) or not s["mentions"]}
-    problems = []
-    for op in lookup.registry.values():
-        for variant_name, variant in op.variants.items():
-            for name in variant.requires:
-                if name not in specs and registry.find(name) is None:
-                    problems.append(f"{op.name}'s variant {variant_name} requires {name}, {_no_such(name, specs)}")
-                else:
-                    specs.setdefault(name, {})
-    for name in task["asked"]:
-        if registry.find(name) and "*" not in name:
-            specs.setdefault(name, {})
-    features = {name: _feature(name, spec, installed) for name, spec in specs.items()}
-    ops = [_op(op, features, installed) for op in lookup.registry.values()]
-    return {"features": list(features.values()), "ops": ops, "problems": problems}
-
-
-def cases(op: Op[..., Any]) -> dict[str, Case]:
-    """An op's cases by label, timed ones first."""
-    return {_label(case): case for case in (*op.spec.cases, *op.spec.edge_cases)}
-
-
-def no_probe(name: str) -> str:
-    return f"it has no symbol: or run:, and is {_no_such(name, {}).removeprefix('which is ')}"
-
-
-def _no_such(name: str, specs: dict[str, Json]) -> str:
-    close = difflib.get_close_matches(name, [*specs, *registry.expand("*")], n=1, cutoff=0.75)
-    return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else "")
-
-
-def _label(case: Case) -> str:
-    def text(value: object) -> str:
-        return str(getattr(value, "__name__", value)).removeprefix("torch.")  # a function's repr holds its address
-
-    return " ".join(f"{name}={text(value)}" for name, value in case.items()) or "default"
-
-
-def _feature(name: str, spec: Json, installed: Installed) -> Json:
-    symbol, run, needs_probe = spec.get("symbol"), spec.get("run"), spec.get("needs_probe", False)
-    probe = None if run else registry.find(name)
-    named = [*spec.get("packages", []), *(probe.packages if probe else [])]
-    if symbol and "." in symbol and (top := symbol.partition(".")[0]) not in ("torch", "triton"):
-        named.append(installed.provider(top) or top)
-    packages = {package: installed.version(package) for package in named}
-    modules = [probe.function.__module__] if probe else ["kernelgate.probes.custom", (run or "").partition(":")[0]]
-    version = _version(source.digest(closure.of_modules(modules)), packages, symbol, run, needs_probe)
-    return {
-        "name": name,
-        "version": version,
-        "packages": packages,
-        "symbol": symbol,
-        "run": run,
-        "needs_probe": needs_probe,
-    }
-
-
-def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Json:
-    spec, variants = op.spec, op.variants.values()
-    functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare]
-    files = closure.of_functions(
-        [*functions, *(f for variant in variants for f in (variant.function, variant.accepts))]
-    )
-    named = {*spec.packages}
-    for variant in variants:
-        named.update(variant.packages, *(features[name]["packages"] for name in variant.requires if name in features))
-    packages = {package: installed.version(package) for package in sorted(named)}
-    digest = source.digest(files)
-    timed = {_label(case) for case in spec.cases}
-    return {
-        "name": op.name,
-        "version": _version(digest, packages),
-        "digest": digest,
-        "files": files,
-        "packages": packages,
-        "variants": [
-            {
-                "name": name,
-                "requires": variant.requires,
-                "missing": [package for package in (*spec.packages, *variant.packages) if packages[package] is None],
-            }
-            for name, variant in op.variants.items()
-        ],
-        "cases": [{"label": label, "timed": label in timed} for label in cases(op)],
-    }
-
-
-def _version(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

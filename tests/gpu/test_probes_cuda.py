@@ -25,7 +25,7 @@ EXPECTED = dict.fromkeys(SUPPORTED, "supported") | {
     "tma.dtype_fp4": "unsupported: driver",
     "tma.dtype_fp6": "unsupported: driver",
     "cluster.size_32": "unsupported: hardware",
-    "cluster.preferred_dimension": "emulated|unsupported: driver",  # CUDA doesn't say which, for a GPU without it
+    "cluster.preferred_dimension": "emulated",
     "mma.tcgen05": "unsupported: hardware",
     "dtype.fp6": "emulated",
     "dtype.fp4": "emulated",

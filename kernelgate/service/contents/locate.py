@@ -6,6 +6,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from packaging.version import Version
@@ -31,13 +32,33 @@ class Locator:
 
     def contents(self, release: str) -> Contents:
         try:
-            return look(self._wheel(release.strip()), cache(self.home), offline=self.offline)
+            return look(self.wheel(release.strip()), cache(self.home), offline=self.offline)
         except ContentsError as error:
             if release.strip().endswith(".whl"):
                 raise BadInput(str(error)) from None
             raise
 
-    def _wheel(self, release: str) -> Wheel:
+    def releases(self, package: str, ends: Sequence[Version]) -> list[versions.Release]:
+        """What is listed, oldest first. No more places are asked once these versions have been seen."""
+        listed: list[versions.Sighting] = []
+        failures = []
+        for source in self._sources(package, nightly=any(end.is_devrelease or end.local for end in ends)):
+            try:
+                listed += self._list(package, source)
+            except http.SourceError as error:
+                failures += [] if error.status in index.NO_SUCH_PACKAGE or self.offline else [str(error)]
+            if all(_choose(listed, end) for end in ends):
+                break
+        else:
+            missing = next(end for end in ends if not _choose(listed, end))
+            if failures:
+                raise Unfinished(f"{package}=={missing} can't be found: {'; '.join(failures)}")
+            raise _no_wheel(package, str(missing), {release.version for release in versions.group(listed)})
+        found = [release for release in versions.group(listed) if release.wheel]
+        never = datetime.min.replace(tzinfo=UTC)
+        return sorted(found, key=lambda release: versions.order(release.version, release.published or never))
+
+    def wheel(self, release: str) -> Wheel:
         if release.endswith(".whl"):
             if not (path := Path(release).expanduser()).is_file():
                 raise BadInput(f"there is no file {release}")
@@ -50,7 +71,7 @@ class Locator:
             raise BadInput(f"{release!r} isn't a release; write it as triton==3.7.1, or give a wheel's path") from None
 
         package, seen, failures = normalise(name), set(), []
-        for source in self._sources(package, version):
+        for source in self._sources(package, nightly=version.is_devrelease or bool(version.local)):
             note = self._note(source, version)
             if note and (stored := note.read()):
                 return index.with_credentials(Wheel(**json.loads(stored)), source)
@@ -66,19 +87,15 @@ class Locator:
                 return index.with_credentials(wheel, source)
         if any(failure.status not in index.NO_SUCH_PACKAGE for failure in failures):
             raise Unfinished(f"{release} can't be found: {'; '.join(map(str, failures))}")
-        raise BadInput(
-            f"there is no wheel of {release}; {suggest(text, seen) if seen else 'no such package was found'}"
-        )
+        raise _no_wheel(package, text, seen)
 
-    def _sources(self, package: str, version: Version) -> list[Source]:
+    def _sources(self, package: str, *, nightly: bool) -> list[Source]:
         """Folders, then the watchlist's indexes of this package, then the default index."""
         watchlist = self.loaded.watchlist
-        listed = [source for name, source in watchlist.sources.items() if watchlist.package_of(name) == package]
-        nightly = version.is_devrelease or bool(version.local)
         return [
             *(Source(kind="folder", package=package, path=str(path.absolute())) for path in self.find_links),
-            *(source for source in listed if source.kind == "folder"),
-            *(s for s in listed if s.kind == "index" and s.url and (nightly or "nightly" not in s.url)),
+            *watchlist.sources_of(package, "folder"),
+            *watchlist.indexes_of(package, nightly=nightly),
             Source(kind="index", package=package),
         ]
 
@@ -103,6 +120,11 @@ class Locator:
             return None
         address = http.public(source.url or settings.index_url())
         return Entry(cache(self.home), "releases", address, source.package, str(version))
+
+
+def _no_wheel(package: str, version: str, seen: set[str]) -> BadInput:
+    hint = suggest(version, seen) if seen else "no such package was found"
+    return BadInput(f"there is no wheel of {package}=={version}; {hint}")
 
 
 def _choose(sightings: Iterable[versions.Sighting], wanted: Version) -> Wheel | None:

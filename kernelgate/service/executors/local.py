@@ -1,6 +1,7 @@
 """Runs jobs in child processes on this machine."""
 
 import contextlib
+import hashlib
 import importlib.util
 import json
 import os
@@ -8,10 +9,8 @@ import re
 import selectors
 import signal
 import subprocess
-import tempfile
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,92 +22,112 @@ from kernelgate.status import FAILURES, Status
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _START_SECONDS = 180  # importing torch from a cold network disk isn't the first task's fault
 _OUTPUT_BYTES = 16384
-_WITHHELD = re.compile(r"KERNELGATE_.*|(GITHUB|GH)_TOKEN|(PIP|UV)_.*INDEX.*")
+_WITHHELD = re.compile(r"KERNELGATE_.*|(GITHUB|GH)_TOKEN|(PIP|UV)_.*(INDEX|LINKS).*")
+# A candidate is code that nobody here has chosen to trust yet, so it gets nothing that looks like anyone's secret.
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|API_?KEY|(ACCESS|PRIVATE)_KEY)(_|$)", re.I
+)
+_SECRET_VALUE = re.compile(r"://[^/\s]+@")
 
 
 class LocalExecutor:
-    def __init__(self, python: str, scratch: Path) -> None:
-        """Children share `scratch` for their compile caches. It starts empty, so that compile times are real."""
-        self._python, self._scratch = python, scratch
+    def __init__(self, python: str, scratch: Path, expected: Mapping[str, str] | None = None) -> None:
+        """Children share `scratch` for their compile caches. It starts empty, so that compile times are real.
 
-    def run(self, job: Job) -> Iterator[tuple[Task, Result]]:
-        pending, dropped = deque(job.tasks), set()
-        while pending:
-            with self._start(job, list(pending)) as child:
+        `expected` makes it a candidate's: a result is refused unless those versions of those packages are what loaded.
+        """
+        self._python, self._scratch, self._expected = python, scratch, expected
+
+    def run(self, job: Job) -> Generator[tuple[Task, Result], None, None]:
+        dropped: set[str] = set()
+        pending = (task for task in job.tasks if task.get("group") not in dropped)
+        task = next(pending, None)
+        while task:
+            with self._start(job) as child:
                 alive = True
-                while pending and alive:
-                    task = pending.popleft()
-                    result, alive = child.result(job.seconds)
+                while task and alive:
+                    result, alive = child.result(task, job.seconds)
                     if result.status in FAILURES and "group" in task:
                         dropped.add(task["group"])
                     if not alive:
                         child.stop()  # a hung kernel shouldn't hold the GPU while the caller works
                     yield task, result
-            pending = deque(task for task in pending if task.get("group") not in dropped)
+                    task = next(pending, None)
 
     @contextlib.contextmanager
-    def _start(self, job: Job, tasks: list[Task]) -> Iterator["_Child"]:
-        flags = self._scratch / "flags.json"
+    def _start(self, job: Job) -> Iterator["_Child"]:
+        flags = self._scratch / f"flags-{hashlib.sha256(job.flags).hexdigest()[:16]}.json"
         flags.write_bytes(job.flags)
-        environment = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)} | {
+        environment = {name: value for name, value in os.environ.items() if not self._withholds(name, value)} | {
             "KERNELGATE_HOME": str(self._scratch),
             "KERNELGATE_FLAGS": str(flags),
             "TRITON_CACHE_DIR": str(self._scratch / "triton"),
+            **job.variables,
         }
         if job.stack:
-            environment["CUDA_VISIBLE_DEVICES"] = job.stack.gpu or ""
-        message = {
-            "tasks": tasks,
-            "gpu": job.stack and job.stack.gpu,
-            "torch": job.stack is not None,
-            "modules": list(job.modules),
-            "path": list(job.path),
-        }
-        child = _Child(self._python, message, environment)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.stack.gpus) if job.all_gpus else job.stack.gpu or ""
+        child = _Child(self._python, environment)
         try:
+            child.send(
+                {
+                    "gpu": job.stack and job.stack.gpu,
+                    "torch": job.stack is not None,
+                    "modules": list(job.modules),
+                    "path": list(job.path),
+                    "helpers": list(job.helpers),
+                    "expected": dict(self._expected or {}),
+                }
+            )
             child.wait_until_ready(max(_START_SECONDS, job.seconds))
             yield child
         finally:
             child.stop()
 
+    def _withholds(self, name: str, value: str) -> bool:
+        secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
+        return bool(_WITHHELD.fullmatch(name) or (self._expected is not None and secret))
+
 
 class _Child:
-    def __init__(self, python: str, message: dict[str, Any], environment: dict[str, str]) -> None:
+    def __init__(self, python: str, environment: dict[str, str]) -> None:
         self._python = python
         self._events, theirs = os.pipe()
         nvml = importlib.util.find_spec("pynvml")
         try:
-            with tempfile.TemporaryFile() as stdin:
-                stdin.write(json.dumps(message).encode())
-                stdin.seek(0)
-                self._process = subprocess.Popen(
-                    [python, str(_BOOT), str(theirs), (nvml and nvml.origin) or ""],
-                    stdin=stdin,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=[theirs],
-                    env=environment,
-                    start_new_session=True,  # so that whatever it starts can be stopped with it
-                )
+            self._process = subprocess.Popen(
+                [python, str(_BOOT), str(theirs), (nvml and nvml.origin) or ""],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs],
+                env=environment,
+                start_new_session=True,  # so that whatever it starts can be stopped with it
+            )
         except OSError as error:
             os.close(self._events)
             raise Unfinished(f"{python} can't be started: {error.strerror}") from None
         finally:
             os.close(theirs)
-        assert self._process.stdout
-        self._stdout = self._process.stdout
+        assert self._process.stdin and self._process.stdout
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._events, selectors.EVENT_READ)
         self._selector.register(self._stdout.fileno(), selectors.EVENT_READ)
         self._unread, self._output = b"", b""
+
+    def send(self, message: dict[str, Any]) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the wait for its answer will say how the child ended
+            self._stdin.write(json.dumps(message).encode() + b"\n")
+            self._stdin.flush()
 
     def wait_until_ready(self, seconds: float) -> None:
         if self._next(time.monotonic() + seconds) is None:
             _, why = self._ending(seconds)
             raise Unfinished(f"the worker didn't start in {self._python}: {why}\n{self._tail()[-2000:]}".strip())
 
-    def result(self, seconds: float) -> tuple[Result, bool]:
-        """The next task's result, and whether the child goes on."""
+    def result(self, task: Task, seconds: float) -> tuple[Result, bool]:
+        """A task's result, and whether the child goes on."""
+        self.send(task)
         deadline, to_blame = time.monotonic() + seconds, False
         while event := self._next(deadline):
             if event.pop("event") == "blame":
@@ -130,6 +149,8 @@ class _Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(60)  # the driver can take a while to let go of a hung kernel
+        with contextlib.suppress(BrokenPipeError):
+            self._stdin.close()
         self._selector.close()
         self._stdout.close()
         os.close(self._events)

@@ -29,10 +29,14 @@ def index_url() -> str:
     return PYPI_SIMPLE_ENDPOINT
 
 
+def certificates() -> Path | None:
+    bundle = _first(map(os.environ.get, _CERTIFICATE_VARIABLES)) or _first(_pip("cert"))
+    return Path(bundle).expanduser() if bundle else None
+
+
 def client_options() -> dict[str, Any]:
     """Keywords for an httpx client, which reads the proxy variables by itself. May raise one of UNUSABLE."""
-    bundle = _first(map(os.environ.get, _CERTIFICATE_VARIABLES)) or _first(_pip("cert"))
-    verify = ssl.create_default_context(cafile=Path(bundle).expanduser()) if bundle else httpx.create_ssl_context()
+    verify = ssl.create_default_context(cafile=bundle) if (bundle := certificates()) else httpx.create_ssl_context()
     return {"verify": verify, "headers": {"User-Agent": f"kernelgate/{kernelgate.__version__}"}}
 
 

@@ -83,8 +83,9 @@ def group(sightings: Iterable[Sighting]) -> list[Release]:
     ]
 
 
-def order(version: str, time: datetime) -> tuple[Version, datetime]:
-    return Version(Version(version).public), time
+def order(version: str, time: datetime) -> tuple[Version, bool, datetime]:
+    full = Version(version)
+    return Version(full.public), not _is_commit(full), time  # 3.7.0+git… leads up to 3.7.0
 
 
 def _preference(member: tuple[Version, Sighting]) -> tuple[bool, bool, bool, bool, int, str]:

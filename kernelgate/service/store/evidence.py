@@ -17,6 +17,7 @@ from kernelgate.service.records import (
     Pairing,
     Purpose,
     Result,
+    Subject,
     Timing,
 )
 from kernelgate.service.store.schema import CheckRow, EvidenceRow, ProbeRow, TimingRow
@@ -30,7 +31,7 @@ class EvidenceStore:
     db: Session
     stack_id: str
 
-    def rows(self, table: type[Row], subject: FeatureInfo | OpInfo) -> Sequence[Row]:
+    def rows(self, table: type[Row], subject: Subject) -> Sequence[Row]:
         """Oldest first."""
         mine = (table.stack_id == self.stack_id, table.name == subject.name, table.version == subject.version)
         return self.db.scalars(select(table).where(*mine, ~table.retired).order_by(table.id)).all()
@@ -54,7 +55,7 @@ class EvidenceStore:
     def add_check(self, run: int, op: OpInfo, variant: str, case: str, result: Result) -> None:
         self._add(CheckRow, run, op, result, variant=variant, case=case, bucket=result.bucket)
 
-    def add_timing(self, run: int, op: OpInfo, of: Comparison, result: Result) -> Timing:
+    def add_timing(self, run: int, op: Subject, of: Comparison, result: Result) -> Timing:
         summary = None
         if result.status == Status.DONE:
             summary = dataclasses.asdict(pairing.summarise(result.details["blocks"], result.details["eager_blocks"]))
@@ -66,7 +67,7 @@ class EvidenceStore:
             chosen = update(table).where(table.stack_id == self.stack_id).values(retired=True)
             self.db.execute(chosen if names is None else chosen.where(table.name.in_(names)))
 
-    def _add(self, table: type[Row], run: int, subject: FeatureInfo | OpInfo, result: Result, **more: Any) -> Row:
+    def _add(self, table: type[Row], run: int, subject: Subject, result: Result, **more: Any) -> Row:
         fields = result.model_dump(include={"status", "reason", "details", "output"})
         row = table(stack_id=self.stack_id, run_id=run, name=subject.name, version=subject.version, **fields, **more)
         self.db.add(row)

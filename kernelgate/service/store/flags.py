@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from kernelgate.flags import file, paths
+from kernelgate.flags import file, paths, prepared
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.records import FeatureInfo, OpInfo
 from kernelgate.service.store.schema import FlagRow, FlipRow, StackRow
@@ -88,7 +88,7 @@ class FlagStore:
             flags={name: flag.value for name, flag in flags.items()},
             basis={name: flag.basis for name, flag in flags.items() if flag.value and any(flag.basis.values())},
         )
-        return file.dumps({self.stack_id: entry})
+        return file.dumps({prepared.plain_id(self.stack_id): entry})
 
     def publish(self, home: Path) -> None:
         """Commit, then write the file. If the second step is lost, the next run makes it."""

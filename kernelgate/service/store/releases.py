@@ -79,8 +79,7 @@ def of(db: Session, source: SourceRow) -> list[ReleaseRow]:
 
 
 def sort_key(release: ReleaseRow) -> tuple[Any, ...]:
-    version, time = order(release.version, release.published or release.first_seen)
-    return version, release.channel != "nightly", time, release.id  # 3.7.0+git… leads up to 3.7.0
+    return *order(release.version, release.published or release.first_seen), release.id
 
 
 def latest(newest_first: Sequence[ReleaseRow]) -> dict[str, ReleaseRow]:

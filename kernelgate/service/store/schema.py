@@ -133,6 +133,7 @@ class StackRow(Base):
     loaded: Mapped[Json]
     catalogue: Mapped[Json]  # its features and ops as last seen, so that `explain` needn't import them
     last_seen: Mapped[datetime]
+    candidate: Mapped[str | None]  # what was laid over the installed stack to make it, until it is seen installed
 
 
 class EvidenceRow(Base):
@@ -203,4 +204,42 @@ class FlipRow(Base):
     new: Mapped[Any] = mapped_column(JSON)
     taken_back: Mapped[bool]
     reason: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
+
+
+class CompileRow(Base):
+    """A probe that was compiled and not run. It belongs to a toolchain's release, and to no stack."""
+
+    __tablename__ = "compiles"
+    __table_args__ = (Index(None, "toolchain", "release"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"))
+    toolchain: Mapped[str]
+    release: Mapped[str]
+    loaded: Mapped[Json]  # the versions that it reported, with its ptxas or its headers
+    name: Mapped[str]
+    version: Mapped[str]
+    arch: Mapped[str]
+    status: Mapped[str]
+    reason: Mapped[str]
+    output: Mapped[str] = mapped_column(deferred=True)
+    at: Mapped[datetime] = mapped_column(default=now)
+
+
+class AttemptRow(Base):
+    """A candidate that was tried, or that couldn't be."""
+
+    __tablename__ = "attempts"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"))
+    candidate: Mapped[str] = mapped_column(index=True)  # as `triton==3.7.1`
+    against: Mapped[str]  # the ids of the installed stacks
+    ops: Mapped[list[str]]  # if it was limited to these
+    wheel: Mapped[str]  # tells apart the files that a folder has had under one name
+    status: Mapped[str]
+    reason: Mapped[str]
+    details: Mapped[Json] = mapped_column(deferred=True)  # the verdict, or the size of one that was put off
+    retry_after: Mapped[datetime | None]
     at: Mapped[datetime] = mapped_column(default=now)

@@ -1,0 +1,111 @@
+"""The commands about releases that aren't installed. Each imports its own part of the service."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from kernelgate.cli import summary, terminal
+from kernelgate.cli.options import Archs, FindLinks, Json, Offline, Ops, Python, Watchlist, With, open_session
+from kernelgate.service.errors import BadInput, Unfinished
+
+
+class Format(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    JUNIT = "junit"
+
+
+def try_(
+    specs: Annotated[
+        list[str] | None, typer.Argument(metavar="[SPEC]...", help="As triton==3.7.1, or a wheel file.")
+    ] = None,
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The interpreter to try. With a SPEC, the one to lay it over instead."),
+    ] = None,
+    base: Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter to compare with.")] = None,
+    with_: With = None,
+    op: Ops = None,
+    arch: Archs = None,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    find_links: FindLinks = None,
+    offline: Offline = False,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Is an upgrade safe, and what does it gain? Exits with 1 on a regression."""
+    from kernelgate.cli import upgrade_views
+    from kernelgate.service import compiling
+    from kernelgate.service.upgrades import attempt, verdict_text
+
+    given = [*(specs or ()), *(with_ or ())]
+    if given and python is not None and base is not None:
+        raise BadInput("with a SPEC, --python and --base both name the interpreter to lay it over; give one")
+    if not given and python is None and not op:
+        raise BadInput("name a release, as triton==3.7.1, or another interpreter with --python")
+    if op and arch:
+        raise BadInput("--arch only compiles features, so it can't be given with --op")
+    ours, other = (base if python is None else python, None) if given else (base, python)
+    with open_session(watchlist, ours, find_links=find_links, offline=offline) as session:
+        verdict = attempt.try_candidate(session, given, other, op or (), compiling.architectures(arch or ()))
+    if json or form == Format.JSON:
+        terminal.dump(verdict)
+    elif form == Format.TABLE:
+        upgrade_views.verdict(verdict)
+    else:
+        print((verdict_text.markdown if form == Format.MARKDOWN else verdict_text.junit)(verdict))
+    summary.notes(session.report)
+    unfinished = 0 if verdict["complete"] else Unfinished.exit_code
+    raise typer.Exit(1 if verdict["regression"] else session.report.exit_code() or unfinished)
+
+
+def bisect(
+    old: Annotated[str, typer.Argument(help="As triton==3.4.0.")],
+    new: Annotated[str, typer.Argument(help="A later release of the same package.")],
+    feature: Annotated[str | None, typer.Option(metavar="NAME", help="Follow this feature.")] = None,
+    op: Annotated[str | None, typer.Option(metavar="NAME", help="Follow this op, or benchmark of the stack.")] = None,
+    arch: Archs = None,
+    with_: With = None,
+    find_links: FindLinks = None,
+    offline: Offline = False,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Find the first release between two where a feature or a benchmark changed."""
+    from kernelgate.cli import upgrade_views
+    from kernelgate.service import compiling
+    from kernelgate.service.upgrades import bisection
+
+    archs = compiling.architectures(arch or ())
+    if bool(feature) == bool(op):
+        raise BadInput("say what to follow, with either --feature or --op")
+    if len(archs) > (0 if op else 1):
+        raise BadInput("--arch takes one architecture here, and goes with --feature")
+    with open_session(watchlist, python, with_, find_links, offline) as session:
+        found = bisection.bisect(session, old, new, feature, op, archs[0] if archs else None)
+    (terminal.dump if json else upgrade_views.bisection)(found)
+    summary.notes(session.report)
+
+
+def matrix(
+    features: Annotated[list[str] | None, typer.Argument(metavar="[FEATURE]...", help="Names, or patterns.")] = None,
+    arch: Archs = None,
+    offline: Offline = False,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Show what each Triton and NVRTC release has been seen to compile, for each architecture."""
+    from kernelgate.cli import upgrade_views
+    from kernelgate.service import compiling
+
+    with open_session(watchlist) as session:
+        rows = compiling.stored(session, features or (), compiling.architectures(arch or ()))
+    if json:
+        terminal.dump(rows)
+    elif rows:
+        upgrade_views.matrix(rows)
+    else:
+        terminal.line("Nothing has been compiled yet; run `kernelgate probe --arch sm_100a`.")

@@ -1,0 +1,80 @@
+"""The answers of the commands about releases that aren't installed, as tables."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelgate.cli.terminal import line, table
+from kernelgate.service.compiling import LABEL
+from kernelgate.service.report import Entry
+from kernelgate.service.upgrades import verdict_text
+from kernelgate.status import FAILURES, Status
+
+
+def verdict(found: Entry) -> None:
+    line(f"Tried {found['candidate']}: {verdict_text.packages(found)}", "bold")
+    for loaded in verdict_text.loaded(found):
+        line(loaded)
+    table("Changes", verdict_text.rows(found))
+    # With nothing installed to compare it with, what the candidate compiles is still news.
+    alone = [f for f in found["unanswered"] if "arch" in f and f["after"] != Status.UNKNOWN]
+    matrix([f | {"status": f["after"], "toolchain": found["candidate"], "release": ""} for f in alone])
+    reasons = Counter(finding["reason"] for finding in found["unanswered"] if finding not in alone)
+    table("Not compared", [(count, reason) for reason, count in reasons.most_common()], right=(0,))
+    line(verdict_text.headline(found), "bold red" if found["regression"] else "bold")
+
+
+def candidates(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        if "reason" in entry:
+            line(f"Didn't try {entry['candidate']}: {entry['reason']}", "yellow")
+        else:
+            verdict(entry)
+
+
+def compiled(rows: Sequence[Entry]) -> None:
+    """With the reasons where there is one architecture. In a matrix, only failures have theirs shown."""
+    if len({row["arch"] for row in rows}) == 1:
+        cells = [(row["feature"], _toolchain(row), row["status"], row["reason"]) for row in rows]
+        table(f"For {rows[0]['arch']} ({LABEL})", cells)
+    elif rows:
+        matrix(rows)
+        odd = [row for row in rows if row["status"] in (*FAILURES, Status.UNKNOWN)]
+        table("Why", dict.fromkeys((row["feature"], _toolchain(row), row["status"], row["reason"]) for row in odd))
+    else:
+        line("The watchlist names no feature that has something to compile.")
+
+
+def matrix(rows: Sequence[Entry]) -> None:
+    archs = sorted(
+        {row["arch"] for row in rows}, key=lambda arch: (int(arch[3:].rstrip("abcdefghijklmnopqrstuvwxyz")), arch)
+    )
+    grid: dict[str, dict[str, dict[str, str]]] = {}
+    for row in rows:
+        grid.setdefault(row["feature"], {}).setdefault(_toolchain(row), {})[row["arch"]] = row["status"]
+    cells = [
+        (feature if index == 0 else "", release, *(statuses.get(arch, "") for arch in archs))
+        for feature, releases in grid.items()
+        for index, (release, statuses) in enumerate(releases.items())
+    ]
+    table(LABEL.capitalize(), cells, ("feature", "release", *archs))
+
+
+def bisection(found: Entry) -> None:
+    package = found["package"]
+    if found["change"] is None:
+        line(f"It is the same in {package} {found['old']} and {found['new']}, so there is nothing to find.", "bold")
+        return
+    line(
+        f"{found['change']['subject']}, from {found['old']} to {found['new']}: {verdict_text.describe(found['change'])}"
+    )
+    steps = [(step["version"], "changed" if step["changed"] else "unchanged", "") for step in found["steps"]]
+    table("Tried", steps + [(skip["version"], "skipped", skip["reason"]) for skip in found["skipped"]])
+    doubt = f", or in {' or '.join(found['untested'])}, which couldn't be tried" if found["untested"] else ""
+    line(
+        f"It changed in {package} {found['first']}{doubt}. The last without the change is {found['last_unchanged']}.",
+        "bold",
+    )
+
+
+def _toolchain(row: Entry) -> str:
+    return " ".join(filter(None, (row["toolchain"], row["release"])))

@@ -1,0 +1,174 @@
+"""The tasks that list a stack's features, ops and benchmarks, each with the version that its evidence belongs to."""
+
+import difflib
+import functools
+import hashlib
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from kernelgate.benchmarks import registry as benchmarks
+from kernelgate.flags import lookup, source
+from kernelgate.flags.ops import Case, Op
+from kernelgate.flags.packages import Installed
+from kernelgate.probes import registry
+from kernelgate.worker import closure, loaded, survey
+from kernelgate.worker.context import Context, Json
+
+
+def catalogue(context: Context, task: Json) -> Json:
+    """Every registered op, and every feature that the watchlist names or a variant requires."""
+    context.use_helpers()
+    installed, specs, problems = context.installed, _specs(task), []
+    for op in lookup.registry.values():
+        for variant_name, variant in op.variants.items():
+            for name in variant.requires:
+                if name not in specs and registry.find(name) is None:
+                    problems.append(f"{op.name}'s variant {variant_name} requires {name}, {_no_such(name, specs)}")
+                else:
+                    specs.setdefault(name, {})
+    features = {name: _feature(name, spec, installed) for name, spec in specs.items()}
+    return {
+        "features": list(features.values()),
+        "ops": [_op(op, features, installed) for op in lookup.registry.values()],
+        "benchmarks": [_benchmark(benchmark) for benchmark in benchmarks.known().values()],
+        "problems": problems,
+    }
+
+
+def compilable(context: Context, task: Json) -> Json:
+    """The features as they are with no GPU, and the toolchains that they are compiled with."""
+    context.use_helpers()
+    features = []
+    for name, spec in _specs(task).items():
+        probe = None if spec.get("compile") or spec.get("run") else registry.find(name, compile_only=True)
+        toolchain = probe.toolchain if probe else (spec.get("compile") or {}).get("toolchain")
+        module = probe.function.__module__ if probe else "kernelgate.probes.user_source"
+        version = _version(_digest(module), _source(spec)) if toolchain else ""
+        features.append({"name": name, "version": version, "toolchain": toolchain, "compile": spec.get("compile")})
+
+    toolchains = {}
+    installed = {name: context.installed.version(name) or "" for name in context.installed.names()}
+    installed["triton"] = context.installed.version(context.installed.provider("triton") or "triton") or ""
+    for name in (name for name in task["toolchains"] if any(name == feature["toolchain"] for feature in features)):
+        versions = loaded.toolchain(name)
+        if refused := survey.refusal(task, versions):
+            return refused
+        if name in versions:  # a wheel's version has more parts than its library reports
+            wheels = [] if loaded.mismatches(installed, {name: versions[name]}) else loaded.wheels(name, installed)
+            toolchains[name] = {"release": next(filter(None, wheels), versions[name]), "loaded": versions}
+    return {"features": features, "toolchains": toolchains}
+
+
+def _specs(task: Json) -> dict[str, Json]:
+    specs: dict[str, Json] = {}
+    for name, spec in task["features"].items():
+        for member in registry.expand(name) if "*" in name else [name]:
+            if member == name or member not in specs:
+                specs[member] = spec
+    # What is watched by words alone has leads, and no flag.
+    specs = {
+        name: spec
+        for name, spec in specs.items()
+        if spec["symbol"] or spec["run"] or spec["compile"] or registry.find(name) or not spec["mentions"]
+    }
+    for name in task["asked"]:
+        if "*" not in name and registry.find(name):
+            specs.setdefault(name, {})
+        elif "*" in name and not any(fnmatchcase(known, name) for known in specs):
+            specs |= {member: {} for member in registry.expand(name)}
+    return specs
+
+
+def cases(op: Op[..., Any]) -> dict[str, Case]:
+    """An op's cases by label, timed ones first."""
+    return {_label(case): case for case in (*op.spec.cases, *op.spec.edge_cases)}
+
+
+def no_probe(name: str) -> str:
+    return f"it has no symbol:, compile: or run:, and is {_no_such(name, {}).removeprefix('which is ')}"
+
+
+def _no_such(name: str, specs: dict[str, Json]) -> str:
+    close = difflib.get_close_matches(name, [*specs, *registry.expand("*")], n=1, cutoff=0.75)
+    return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _label(case: Case) -> str:
+    def text(value: object) -> str:
+        return str(getattr(value, "__name__", value)).removeprefix("torch.")  # a function's repr holds its address
+
+    return " ".join(f"{name}={text(value)}" for name, value in case.items()) or "default"
+
+
+def _feature(name: str, spec: Json, installed: Installed) -> Json:
+    symbol, run, needs_probe = spec.get("symbol"), spec.get("run"), spec.get("needs_probe", False)
+    probe = None if run or spec.get("compile") else registry.find(name)
+    named = [*spec.get("packages", []), *(probe.packages if probe else [])]
+    if symbol and "." in symbol and (top := symbol.partition(".")[0]) not in ("torch", "triton"):
+        named.append(installed.provider(top) or top)
+    packages = {package: installed.version(package) for package in named}
+    modules = [probe.function.__module__] if probe else ["kernelgate.probes.custom", (run or "").partition(":")[0]]
+    modules += ["kernelgate.probes.user_source"] if spec.get("compile") else []
+    version = _version(_digest(*modules), packages, symbol, run, needs_probe, *_source(spec))
+    return {
+        "name": name,
+        "version": version,
+        "packages": packages,
+        "symbol": symbol,
+        "run": run,
+        "needs_probe": needs_probe,
+        "compile": spec.get("compile"),
+    }
+
+
+def _source(spec: Json) -> list[object]:
+    """What a user's file to compile holds, and how it is compiled. Where it lies doesn't matter."""
+    if not (given := spec.get("compile")):
+        return []
+    return [given | {"file": hashlib.sha256(Path(given["file"]).read_bytes()).hexdigest()}]
+
+
+def _benchmark(benchmark: benchmarks.Benchmark) -> Json:
+    fields = {name: getattr(benchmark, name) for name in ("name", "case", "variants", "gpus", "slow")}
+    return fields | {"version": _digest(benchmark.setup.__module__)}
+
+
+@functools.cache
+def _digest(*modules: str) -> str:
+    return source.digest(closure.of_modules(modules))
+
+
+def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Json:
+    spec, variants = op.spec, op.variants.values()
+    functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare]
+    files = closure.of_functions(
+        [*functions, *(f for variant in variants for f in (variant.function, variant.accepts))]
+    )
+    named = {*spec.packages}
+    for variant in variants:
+        named.update(variant.packages, *(features[name]["packages"] for name in variant.requires if name in features))
+    packages = {package: installed.version(package) for package in sorted(named)}
+    digest = source.digest(files)
+    timed = {_label(case) for case in spec.cases}
+    return {
+        "name": op.name,
+        "version": _version(digest, packages),
+        "digest": digest,
+        "files": files,
+        "packages": packages,
+        "variants": [
+            {
+                "name": name,
+                "requires": variant.requires,
+                "missing": [package for package in (*spec.packages, *variant.packages) if packages[package] is None],
+            }
+            for name, variant in op.variants.items()
+        ],
+        "cases": [{"label": label, "timed": label in timed} for label in cases(op)],
+    }
+
+
+def _version(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
