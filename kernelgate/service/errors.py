@@ -15,6 +15,14 @@ class BadInput(KernelgateError):
     exit_code = 2
 
 
+class NotFound(BadInput):
+    pass
+
+
+class Conflict(BadInput):
+    """The request is sound, but not for things as they stand."""
+
+
 class Unfinished(KernelgateError):
     """Nothing was wrong with the request, but it couldn't be carried out."""
 

@@ -201,6 +201,7 @@ class Watchlist(_Section):
     ops: Annotated[list[Module], _listed] = []
     benchmarks: Annotated[list[Name], _listed] = []
     architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _listed] = _ARCHITECTURES
+    alerts: Annotated[list[str], _listed] = []
     limits: Limits = Limits()
     python: str | None = None
 

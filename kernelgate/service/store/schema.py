@@ -121,8 +121,28 @@ class RunRow(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     command: Mapped[str]
     python: Mapped[str]
-    started: Mapped[datetime] = mapped_column(default=now)
+    started: Mapped[datetime] = mapped_column(default=now)  # or queued, until it starts
     finished: Mapped[datetime | None]
+    # One of queued, running, done, failed, cancelled and interrupted.
+    status: Mapped[str] = mapped_column(default="running", server_default="interrupted", index=True)
+    trigger: Mapped[str] = mapped_column(default="cli", server_default="cli")  # or api, schedule, stack
+    who: Mapped[str | None]
+    why: Mapped[str | None]
+    request: Mapped[Json | None]  # what a queued run is to do
+    progress: Mapped[Json | None]  # {stage, done, steps}
+    summary: Mapped[Json | None]  # counts of what it found, and its regressions and errors
+    error: Mapped[str | None]
+    cancelled_by: Mapped[str | None]
+    cancelled_why: Mapped[str | None]
+
+
+class LogRow(Base):
+    __tablename__ = "logs"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), index=True)
+    text: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
 
 
 class StackRow(Base):
@@ -203,6 +223,8 @@ class FlipRow(Base):
     old: Mapped[Any] = mapped_column(JSON)
     new: Mapped[Any] = mapped_column(JSON)
     taken_back: Mapped[bool]
+    action: Mapped[str | None]  # pin, unpin or rollback, where a person did it
+    who: Mapped[str | None]
     reason: Mapped[str]
     at: Mapped[datetime] = mapped_column(default=now)
 
