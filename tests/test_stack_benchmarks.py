@@ -26,7 +26,9 @@ def test_the_benchmarks_say_how_many_gpus_they_need():
         "stack.allocator": 1,
         "stack.compile_time": 0,
         "stack.compiled_speed": 0,
+        "stack.copy": 1,
         "stack.graph": 1,
+        "stack.matmul": 1,
     }
 
 

@@ -1,1 +1,1 @@
-"""Benchmarks of the stack itself, one module each. They gate nothing, and are tracked from release to release."""
+"""Benchmarks of the stack itself. They gate nothing, and are tracked from release to release."""

@@ -24,18 +24,25 @@ class Benchmark:
     variants: tuple[str, ...]  # one, or the ordinary way and then the one of interest
     gpus: int  # the fewest that it needs
     slow: bool  # a sample takes seconds, so few are taken
+    work: Mapping[str, int]  # the bytes or flops in one sample
 
 
 _benchmarks: dict[str, Benchmark] = {}
 
 
 def benchmark(
-    name: str, *, case: str, variants: tuple[str, ...], gpus: int = 1, slow: bool = False
+    name: str,
+    *,
+    case: str,
+    variants: tuple[str, ...],
+    gpus: int = 1,
+    slow: bool = False,
+    work: Mapping[str, int] | None = None,
 ) -> Callable[[F], F]:
     """A benchmark's module is imported in stacks that lack torch or CUDA, so its setup imports those itself."""
 
     def register(setup: F) -> F:
-        _benchmarks[name] = Benchmark(name, setup, case, variants, gpus, slow)
+        _benchmarks[name] = Benchmark(name, setup, case, variants, gpus, slow, work or {})
         return setup
 
     return register

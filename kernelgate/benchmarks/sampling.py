@@ -10,6 +10,7 @@ from kernelgate.benchmarks.registry import Sampler
 from kernelgate.status import Unanswerable
 
 _SECONDS = 0.008
+_HEAD_START_CYCLES = 8_000_000  # about 4 ms
 
 
 def need(module: str, package: str) -> None:
@@ -42,6 +43,25 @@ def wall(work: Callable[[], object], wait: Callable[[], object], calls: int = 1)
         while time.perf_counter() < deadline:
             times.append(once())
         return statistics.median(times)
+
+    return sample
+
+
+def on_gpu(work: Callable[[], object], calls: int) -> Sampler:
+    """The GPU's time for a call, as the mean of several in a row."""
+    import torch
+
+    def sample() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # a launch can take the host as long as its kernel takes the GPU
+        work()
+        start.record()
+        for _ in range(calls):
+            work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end) * 1e3 / calls)
 
     return sample
 

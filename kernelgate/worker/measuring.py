@@ -45,12 +45,12 @@ def time(context: Context, task: Json) -> Json:
 def benchmark(context: Context, task: Json) -> Json:
     """One of the stack's benchmarks, with its variants interleaved."""
     context.require_idle_gpu()
-    count = 1 if benchmarks.known()[task["op"]].slow else blocks.FEWEST_BLOCKS
-    samplers = _samplers(context, task["op"])
+    spec, samplers = benchmarks.known()[task["op"]], _samplers(context, task["op"])
+    count = 1 if spec.slow else blocks.FEWEST_BLOCKS
     sides = {"A": samplers[task["rival"]], "B": samplers[task["variant"]]}
     with context.blame():
         found = blocks.measure(lambda order: [sides[side]() for side in order], count, random.Random())
-    return {"details": {"blocks": found, "eager_blocks": found}}
+    return {"details": {"blocks": found, "eager_blocks": found, **spec.work}}
 
 
 def sample(context: Context, task: Json) -> Json:
