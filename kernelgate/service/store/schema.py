@@ -79,6 +79,7 @@ class EventRow(Base):
     release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"))
     kind: Mapped[str]
     at: Mapped[datetime] = mapped_column(default=now, index=True)
+    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 
 class InspectionRow(Base):
@@ -91,6 +92,8 @@ class InspectionRow(Base):
     against: Mapped[str | None]  # the version that it was compared with
     added: Mapped[list[str]] = mapped_column(deferred=True)
     removed: Mapped[list[str]] = mapped_column(deferred=True)
+    at: Mapped[datetime | None] = mapped_column(default=now)
+    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 
 class PostRow(Base):
@@ -134,6 +137,7 @@ class RunRow(Base):
     error: Mapped[str | None]
     cancelled_by: Mapped[str | None]
     cancelled_why: Mapped[str | None]
+    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 
 class LogRow(Base):
@@ -225,8 +229,27 @@ class FlipRow(Base):
     taken_back: Mapped[bool]
     action: Mapped[str | None]  # pin, unpin or rollback, where a person did it
     who: Mapped[str | None]
+    pin: Mapped[str | None]  # held: a pin kept this from taking effect; lapsed or resumed: a pin stopped or restarted
     reason: Mapped[str]
+    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
     at: Mapped[datetime] = mapped_column(default=now)
+
+
+class PinRow(Base):
+    """A person's choice, laid over the evidence's. It is judged again whenever the stack's flags are published."""
+
+    __tablename__ = "pins"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    stack_id: Mapped[str] = mapped_column(ForeignKey("stacks.id"), index=True)
+    flag: Mapped[str]
+    bucket: Mapped[str | None]  # None for a feature, or for all of an op's
+    value: Mapped[Any] = mapped_column(JSON)
+    who: Mapped[str]
+    why: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
+    buckets: Mapped[list[str]] = mapped_column(default=list)  # where a pinned variant may run
+    lapsed: Mapped[str | None]  # why it doesn't apply
 
 
 class CompileRow(Base):
@@ -265,3 +288,51 @@ class AttemptRow(Base):
     details: Mapped[Json] = mapped_column(deferred=True)  # the verdict, or the size of one that was put off
     retry_after: Mapped[datetime | None]
     at: Mapped[datetime] = mapped_column(default=now)
+
+
+class NoticeRow(Base):
+    """Something that changed, in plain text. `noticed`, in other tables, marks the rows that have been read for it."""
+
+    __tablename__ = "notices"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    title: Mapped[str]
+    text: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now, index=True)
+    run_id: Mapped[int | None] = mapped_column(ForeignKey("runs.id"))
+    to_send: Mapped[bool] = mapped_column(default=False, index=True)  # until it is queued as part of an alert
+
+
+class SourceStateRow(Base):
+    """What the notices last said of a source."""
+
+    __tablename__ = "source_states"
+
+    source_id: Mapped[int] = mapped_column(ForeignKey("sources.id"), primary_key=True)
+    failing: Mapped[bool]
+    stale: Mapped[bool]
+    at: Mapped[datetime]
+
+
+class DestinationRow(Base):
+    __tablename__ = "destinations"
+
+    id: Mapped[str] = mapped_column(primary_key=True)  # a hash, since the URL is a secret
+    label: Mapped[str]  # where it was given
+    since: Mapped[datetime] = mapped_column(default=now)
+    error: Mapped[str | None]  # until a message gets through
+
+
+class DeliveryRow(Base):
+    __tablename__ = "deliveries"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    destination: Mapped[str]
+    title: Mapped[str]
+    body: Mapped[str]
+    severity: Mapped[str]
+    status: Mapped[str] = mapped_column(default="pending", index=True)  # or delivered, abandoned, dropped
+    attempts: Mapped[int] = mapped_column(default=0)
+    at: Mapped[datetime] = mapped_column(default=now)
+    due: Mapped[datetime] = mapped_column(default=now)

@@ -1,0 +1,61 @@
+"""The rules for pins: where one may apply, and what a flag is with pins laid over it. All of it is pure."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from kernelgate.flags.file import FlagValue
+from kernelgate.flags.overrides import BASELINE
+from kernelgate.service.decide import decide
+from kernelgate.service.records import Evidence, OpInfo
+from kernelgate.service.store.schema import PinRow
+from kernelgate.status import Status
+
+
+class Scope(NamedTuple):
+    """The buckets where a pinned variant may run, or else why the pin can't apply."""
+
+    buckets: list[str]
+    problem: str | None = None
+    unchecked: bool = False  # nothing speaks against it, but nothing speaks for it either
+
+
+def scope(op: OpInfo, evidence: Evidence, variant: str, bucket: str | None) -> Scope:
+    if variant not in (known.name for known in op.variants):
+        return Scope([], "the op no longer has that variant")
+    decision = decide(op, evidence, {})
+    if why := decision.off.get(variant):
+        return Scope([], f"it failed its check ({why})" if variant in decision.failed else why)
+    right = {c.bucket for c in evidence.checks if c.variant == variant and c.status == Status.RIGHT and c.bucket}
+    if buckets := sorted(right if bucket is None else right & {bucket}):
+        return Scope(buckets)
+    where = "any bucket" if bucket is None else "that bucket"
+    return Scope([], f"it hasn't been checked right in {where} for this version of the op", unchecked=True)
+
+
+def rankings(decided: Mapping[str, list[str]], pins: Sequence[PinRow], barred: Set[str]) -> dict[str, list[str]]:
+    """One op's, with its pins. `barred` are the variants that need a feature which is pinned off."""
+    found = dict(decided)
+    for pin in sorted(pins, key=lambda pin: pin.bucket is not None):  # a pin for one bucket beats one for all
+        if pin.value != BASELINE:
+            found |= {bucket: [pin.value] for bucket in pin.buckets}
+        else:
+            found = {bucket: ranking for bucket, ranking in found.items() if pin.bucket not in (None, bucket)}
+    allowed = {bucket: [name for name in ranking if name not in barred] for bucket, ranking in found.items()}
+    return {bucket: ranking for bucket, ranking in allowed.items() if ranking}
+
+
+def value_at(value: FlagValue, bucket: str | None) -> bool | str:
+    return value.get(bucket or "", BASELINE) if isinstance(value, dict) else value
+
+
+def changes(old: FlagValue | None, new: FlagValue) -> dict[str | None, tuple[Any, Any]]:
+    """By bucket, which is None for a feature."""
+    if isinstance(new, dict):
+        was = old if isinstance(old, dict) else {}
+        pairs = {bucket: (value_at(was, bucket), value_at(new, bucket)) for bucket in sorted(was | new)}
+        return {bucket: pair for bucket, pair in pairs.items() if pair[0] != pair[1]}
+    return {None: (old is True, new)} if (old is True) != new else {}
+
+
+def word(value: object) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
