@@ -12,9 +12,20 @@ from kernelgate.service.trialling import Trials
 from kernelgate.service.upgrades import newest
 
 
-def check(session: Session, op_names: Sequence[str] = (), *, again: bool = False, full: bool = False) -> None:
+def check(
+    session: Session,
+    op_names: Sequence[str] = (),
+    *,
+    again: bool = False,
+    full: bool = False,
+    polled: Sequence[str] | None = None,
+    tried: Sequence[str] | None = None,
+    retry: Sequence[str] = (),
+) -> None:
+    """`polled` and `tried` name sources, and by default all. Those in `retry` needn't wait a day after a failure."""
     with session.run("check"):
-        poll(session, offline=session.options.offline)
+        if polled is None or polled:
+            poll(session, polled or (), offline=session.options.offline)
         inspection.look_inside(session, offline=session.options.offline)
 
         targets = survey.targets(session, session.runtime)
@@ -34,4 +45,4 @@ def check(session: Session, op_names: Sequence[str] = (), *, again: bool = False
             stack_benchmarks.track(target, benchmarks)
 
         if not session.options.specs:
-            newest.try_each(targets, op_names, again=again, full=full)
+            newest.try_each(targets, op_names, again=again, full=full, only=tried, retry=retry)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from kernelgate.service.report import Entry
+from kernelgate.service.running import cron
 from kernelgate.service.session import Session
 from kernelgate.service.store import releases, sources
 from kernelgate.service.store.schema import ReleaseRow, SourceRow, now
 
 _NIGHTLY_DAYS = 7
-_PERIOD_DAYS = {"daily": 1, "weekly": 7, "monthly": 31, "quarterly": 92}
+_SHORTEST_PERIOD = timedelta(hours=12)  # a poll may have to queue behind hours of trials
 
 
 def of_sources(session: Session) -> list[Entry]:
@@ -21,7 +22,8 @@ def of_sources(session: Session) -> list[Entry]:
         row = rows.get(name) or SourceRow()
         known = releases.of(session.db, row) if name in rows else []
         latest = releases.latest(known)
-        why = _unread(row, source.every) or (stale_nightly(known) if source.kind in ("index", "folder") else None)
+        why = _unread(row, source.every, session.watchlist.schedule.timezone)
+        why = why or (stale_nightly(known) if source.kind in ("index", "folder") else None)
         found.append(
             {
                 "source": name,
@@ -55,8 +57,8 @@ def _built(release: ReleaseRow) -> datetime:
     return release.published or release.first_seen
 
 
-def _unread(row: SourceRow, every: str) -> str | None:
-    period = timedelta(days=_PERIOD_DAYS.get(every, _PERIOD_DAYS["monthly"]))
-    if row.last_success and (age := now() - row.last_success) > 2 * period:
-        return f"it was last read {age.days} days ago"
-    return None
+def _unread(row: SourceRow, every: str, timezone: str) -> str | None:
+    if not row.last_success:
+        return None
+    age, period = now() - row.last_success, max(cron.period(every, timezone, row.last_success), _SHORTEST_PERIOD)
+    return f"it was last read {age.days} day{'s' * (age.days != 1)} ago" if age > 2 * period else None

@@ -8,13 +8,16 @@ from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from sqlalchemy import orm
+from sqlalchemy import Engine, orm
 
 from kernelgate.flags import paths
 from kernelgate.service import interpreter, watchlist
 from kernelgate.service.contents.locate import Locator
-from kernelgate.service.errors import BadInput, suggest
+from kernelgate.service.errors import BadInput, KernelgateError, suggest
 from kernelgate.service.report import Progress, Report
+from kernelgate.service.running import journal, runs
+from kernelgate.service.running.gpus import Gpus
+from kernelgate.service.running.journal import Journal
 from kernelgate.service.stacks import specs
 from kernelgate.service.stacks.candidates import Candidates
 from kernelgate.service.stacks.helpers import Helpers
@@ -22,7 +25,7 @@ from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.stacks.shelf import Shelf
 from kernelgate.service.stacks.supplies import Supplies
 from kernelgate.service.store import database
-from kernelgate.service.store.schema import RunRow, now
+from kernelgate.service.store.schema import RunRow
 from kernelgate.service.watchlist import Source
 
 
@@ -45,6 +48,7 @@ class Session:
     report: Report = field(default_factory=Report)
     run_id: int = 0
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until the run ends
+    patient: bool = False  # it waits for a busy GPU, where a command would say so and end
 
     @property
     def watchlist(self) -> watchlist.Watchlist:
@@ -87,18 +91,39 @@ class Session:
     def locator(self) -> Locator:
         return Locator(self.loaded, self.home, self.options.find_links, self.options.offline)
 
+    @cached_property
+    def gpus(self) -> Gpus:
+        return Gpus(self.waiting, self.watchlist.limits.gpu_wait_seconds if self.patient else None)
+
+    @property
+    def engine(self) -> Engine:
+        return self.db.get_bind().engine
+
     @contextlib.contextmanager
-    def run(self, command: str) -> Iterator[None]:
-        """Around a command that gathers evidence. They take turns, so that none disturbs another's timing."""
-        self.report.python = self.python._asdict()
-        with self.exclusive("run"), self.held:
-            self.progress.say(f"Python: {self.python.path} ({self.python.why})")
-            self.db.add(row := RunRow(command=command, python=self.python.path))
-            self.db.commit()
-            self.run_id = row.id
+    def run(self, command: str, claimed: RunRow | None = None) -> Iterator[None]:
+        """Around a command that gathers evidence. They take turns, so that none disturbs another's timing.
+
+        `claimed` is a run that the service took from its queue. Within a run, another is just a part of it.
+        """
+        if isinstance(self.progress, Journal):
             yield
-            row.finished = now()
-            self.db.commit()
+            return
+        with contextlib.ExitStack() as stack:
+            if (row := claimed) is None:
+                runs.notice_deaths(self.db, self.home)
+                self.db.add(row := RunRow(command=command, python=self.python.path))
+                self.db.flush()
+                stack.enter_context(runs.alive(self.home, row.id))
+                self.db.commit()
+            self.run_id = row.id
+            with self._recorded(), self.exclusive("run"), self.held:
+                self.report.python = self.python._asdict()
+                self.progress.say(f"Python: {self.python.path} ({self.python.why})")
+                row.python = self.python.path
+                self.db.commit()
+                runs.forget_logs(self.db)
+                yield
+                self.db.commit()
 
     @contextlib.contextmanager
     def exclusive(self, what: str) -> Iterator[None]:
@@ -106,12 +131,39 @@ class Session:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            self.progress.say(f"Waiting for another {what} in {self.home}")
-            lock.acquire()
+            with self.waiting(f"Waiting for another {what} in {self.home}"):
+                lock.acquire()
         try:
             yield
         finally:
             lock.release()
+
+    @contextlib.contextmanager
+    def waiting(self, why: str) -> Iterator[None]:
+        self.progress.say(why)
+        with self.progress.waiting(why) if isinstance(self.progress, Journal) else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _recorded(self) -> Iterator[None]:
+        shown, status, why = self.progress, runs.DONE, None
+        self.progress = kept = Journal(self.engine, self.run_id, shown)
+        try:
+            yield
+        except Exception as error:
+            status = runs.FAILED
+            why = journal.storable(str(error) if isinstance(error, KernelgateError) else repr(error))
+            raise
+        except BaseException:
+            status = runs.INTERRUPTED
+            raise
+        finally:
+            self.progress = shown
+            self.db.rollback()
+            for line in (*([f"Failed: {why}"] if why else []), *journal.findings(self.report)):
+                kept.log(line)
+            kept.close()
+            runs.end(self.db, self.run_id, status, error=why, summary=journal.summary(self.report))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A stack that a run is working on."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.executors import Job, Task
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo, Result, StackInfo
 from kernelgate.service.report import Entry, Report
+from kernelgate.service.running.gpus import was_busy
 from kernelgate.service.session import Session
 from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.store.evidence import EvidenceStore
@@ -87,12 +89,25 @@ class Target:
         return flips
 
     def _run(
-        self, tasks: Iterable[Task], *, seconds: float = 0, probing: bool = False, **job: Any
+        self, tasks: Iterable[Task], *, seconds: float = 0, probing: bool = False, **more: Any
     ) -> Generator[tuple[Task, Result], None, None]:
         session = self.session
         seconds = max(seconds, session.watchlist.limits.job_seconds)
         helpers = session.helpers.folders(self.runtime) if probing and self.stack.gpu else []
-        return self.runtime.run(Job(tasks, self.stack, seconds, path=session.module_path, helpers=helpers, **job))
+        gpu, gpus, pending, busy = self.stack.gpu, session.gpus, iter(tasks), False
+        while True:
+            job = Job(pending, self.stack, seconds, path=session.module_path, helpers=helpers, **more)
+            if gpu and gpus.patient and (busy or not probing):
+                gpus.await_idle(gpu, seen_busy=busy)
+            used = self.stack.gpus if job.all_gpus else [gpu] if gpu else []
+            with gpus.hold(used), contextlib.closing(self.runtime.run(job)) as answers:
+                for task, result in answers:
+                    if busy := gpus.patient and was_busy(result):
+                        break  # the process ends, so that the other work has its memory while we wait
+                    yield task, result
+                else:
+                    return
+            pending = itertools.chain([task], pending)
 
 
 def flip_entry(flip: FlipRow) -> Entry:

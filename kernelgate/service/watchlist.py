@@ -15,9 +15,9 @@ from kernelgate.flags.packages import normalise
 from kernelgate.service import yaml_text
 from kernelgate.service.contents import subjects
 from kernelgate.service.errors import BadInput, suggest
+from kernelgate.service.running import cron
 
 _MAX_BYTES = 4 << 20
-_SCHEDULES = ("daily", "weekly", "monthly", "quarterly")
 _ARCHITECTURES = ["sm_80", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 DEFAULT_TAG = r"v?(\d+(?:\.\d+)+(?:[-.]?(?:a|b|rc|pre|dev|post)\d+)*)"
@@ -30,14 +30,6 @@ def _matching(pattern: str, what: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
-
-
-def _schedule(value: str) -> str:
-    if value.lower() in _SCHEDULES:
-        return value.lower()
-    if re.fullmatch(r"([\d*,/-]+\s+){3}[\w*,/-]+\s+[\w*,/-]+", value):
-        return value
-    raise ValueError(f"{value!r} is neither a schedule nor a cron line of five fields; {suggest(value, _SCHEDULES)}")
 
 
 def _url(value: str) -> str:
@@ -133,7 +125,7 @@ class Source(_Section):
     query: str | None = None
     tag: Annotated[str, AfterValidator(_tag)] | None = None
     since: Annotated[str, _matching(r"\d+(\.\d+)*", "a version, such as 2.9")] | None = None
-    every: Annotated[str, AfterValidator(_schedule)] = "monthly"
+    every: Annotated[str, AfterValidator(cron.checked)] = "monthly"
     try_: bool = Field(default=True, alias="try")
     min_age: Annotated[timedelta, BeforeValidator(_age)] = timedelta()
 
@@ -192,6 +184,14 @@ class Feature(_Section):
 class Limits(_Section):
     job_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
     candidates_gb: float = Field(default=20, gt=0, allow_inf_nan=False)
+    gpu_wait_seconds: float = Field(default=1800, gt=0, allow_inf_nan=False)
+
+
+class Timetable(_Section):
+    timezone: Annotated[str, AfterValidator(cron.checked_zone)] = "UTC"
+    nightly: Annotated[str, AfterValidator(cron.checked_or_off)] = "weekly"
+    stable: Annotated[str, AfterValidator(cron.checked_or_off)] = "monthly"
+    benchmark: Annotated[str, AfterValidator(cron.checked_or_off)] = "quarterly"
 
 
 class Watchlist(_Section):
@@ -202,6 +202,7 @@ class Watchlist(_Section):
     benchmarks: Annotated[list[Name], _listed] = []
     architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _listed] = _ARCHITECTURES
     alerts: Annotated[list[str], _listed] = []
+    schedule: Timetable = Timetable()
     limits: Limits = Limits()
     python: str | None = None
 
@@ -313,6 +314,8 @@ def _keys(place: yaml_text.Place) -> list[str]:
             return Watchlist.known_keys()
         case ("limits",):
             return Limits.known_keys()
+        case ("schedule",):
+            return Timetable.known_keys()
         case ("sources", _):
             return Source.known_keys()
         case ("features", _):

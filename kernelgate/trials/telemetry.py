@@ -36,12 +36,12 @@ class Monitor:
         }
 
     def others_load(self) -> int:
-        """The percentage of time that other work keeps the GPU busy, or 0. Ask before launching anything."""
+        """The percentage of time that other work keeps the GPU busy, or 0. Ask while nothing of ours runs."""
         deadline = time.monotonic() + _BUSY_WAIT
         while (rates := self._ask("nvmlDeviceGetUtilizationRates")) and rates.gpu >= _BUSY_PERCENT:
             if time.monotonic() > deadline:
                 return int(rates.gpu)
-            time.sleep(0.2)
+            time.sleep(0.05)
         return 0
 
     def _ask(self, query: str, *args: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from kernelgate.trials.telemetry import Monitor
 
 Json = dict[str, Any]
 
+_LOOK_SECONDS = 5.0  # each look waits for our own load to fade from NVML's average, so not every task takes one
+
 
 class Context:
     def __init__(self, gpu: str | None, helpers: list[str], send: Callable[[dict[str, Any]], None]) -> None:
@@ -19,6 +22,7 @@ class Context:
         self.device = "cuda:0" if gpu else "cpu"  # the job's GPU is the first that is visible
         self.at_fault: BaseException | None = None
         self.installed = Installed()  # before any helper is on the path
+        self._others_load, self._next_look = 0, 0.0
 
     def use_helpers(self) -> None:
         """For probes only. A variant must run on what the user's own environment has."""
@@ -41,9 +45,8 @@ class Context:
         return Monitor(self.gpu) if self.gpu else None
 
     def require_idle_gpu(self) -> None:
+        if self.monitor and time.monotonic() >= self._next_look:
+            self._others_load = self.monitor.others_load()
+            self._next_look = time.monotonic() + _LOOK_SECONDS
         if self._others_load:
             raise Unanswerable(f"the GPU is busy with other work ({self._others_load}% of the time)")
-
-    @functools.cached_property
-    def _others_load(self) -> int:
-        return self.monitor.others_load() if self.monitor else 0

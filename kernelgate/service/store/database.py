@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from sqlalchemy import URL, Engine, create_engine, event, inspect
+from sqlalchemy import URL, Engine, QueuePool, create_engine, event, inspect
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
@@ -19,27 +19,52 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 @contextlib.contextmanager
 def connect(home: Path) -> Iterator[Session]:
     """A session on an up-to-date database. Whoever writes, commits."""
+    engine = open_engine(home)
+    try:
+        with session_on(engine) as session:
+            yield session
+    finally:
+        engine.dispose()
+
+
+def open_engine(home: Path) -> Engine:
+    """On an up-to-date database. Threads may share it, and the caller disposes of it."""
     try:
         home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Unfinished(f"the state folder {home} can't be made ({error.strerror}); set KERNELGATE_HOME") from None
     engine = _engine(home)
     try:
-        if not _is_current(engine):
-            with FileLock(home / "migrate.lock"):
-                _migrate(engine)
-        with Session(engine, expire_on_commit=False) as session:
-            yield session
+        with _explained(engine):
+            if not _is_current(engine):
+                with FileLock(home / "migrate.lock"):
+                    _migrate(engine)
+    except BaseException:
+        engine.dispose()
+        raise
+    return engine
+
+
+@contextlib.contextmanager
+def session_on(engine: Engine) -> Iterator[Session]:
+    with _explained(engine), Session(engine, expire_on_commit=False) as session:
+        yield session
+
+
+@contextlib.contextmanager
+def _explained(engine: Engine) -> Iterator[None]:
+    try:
+        yield
     except DBAPIError as error:
         raise Unfinished(f"the database {engine.url.render_as_string()} can't be used: {error.orig}") from None
-    finally:
-        engine.dispose()
 
 
 def _engine(home: Path) -> Engine:
     url = os.environ.get("KERNELGATE_DATABASE_URL", "").strip()
     try:
-        engine = create_engine(url or URL.create("sqlite", database=str(home / "kernelgate.db")))
+        # The web server's threads bound the connections. A pool that made them wait could starve those that hold one.
+        address = url or URL.create("sqlite", database=str(home / "kernelgate.db"))
+        engine = create_engine(address, poolclass=QueuePool, max_overflow=-1, pool_pre_ping=bool(url))
     except (ArgumentError, ImportError, ValueError) as error:
         raise BadInput(f"KERNELGATE_DATABASE_URL can't be used: {str(error).replace(url, 'it')}") from None
     if engine.dialect.name == "sqlite":

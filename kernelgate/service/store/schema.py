@@ -137,6 +137,20 @@ class RunRow(Base):
     error: Mapped[str | None]
     cancelled_by: Mapped[str | None]
     cancelled_why: Mapped[str | None]
+    resumptions: Mapped[int] = mapped_column(default=0, server_default="0")  # interrupted runs that it goes on from
+
+
+class ScheduleRow(Base):
+    __tablename__ = "schedules"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    mark: Mapped[str]  # of the source, stack or watchlist that it last ran for
+    run_id: Mapped[int | None] = mapped_column(ForeignKey("runs.id"))  # while one is queued or running for it
+    since: Mapped[datetime | None]  # when it was first seen, or its run was cancelled
+    last_success: Mapped[datetime | None]
+    last_failure: Mapped[datetime | None]
+    last_error: Mapped[str | None]
+    failures: Mapped[int]  # in a row
     noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 

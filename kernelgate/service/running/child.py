@@ -1,0 +1,52 @@
+"""The process that carries out one of the service's runs. Its orders come on standard input, and it stops when that
+closes, as it does however the service ends.
+"""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from kernelgate.service.errors import KernelgateError
+from kernelgate.service.report import Progress
+from kernelgate.service.running import work
+from kernelgate.service.running.runner import GRACE_SECONDS, Orders
+from kernelgate.service.session import Session
+from kernelgate.service.store import database
+from kernelgate.service.store.schema import RunRow
+
+
+def main() -> None:
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        threading.Thread(target=_follow_service, args=(orders.scratch,), daemon=True).start()
+        with contextlib.suppress(KernelgateError), database.connect(orders.home) as db:  # the run's row has the error
+            session = Session(orders.home, db, orders.loaded, orders.scratch, orders.options, Progress(), patient=True)
+            run = db.get_one(RunRow, orders.run_id)
+            with session.run(run.command, claimed=run):
+                work.carry_out(session, run)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        shutil.rmtree(orders.scratch, ignore_errors=True)
+
+
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second would cut the cleaning up short
+    raise KeyboardInterrupt
+
+
+def _follow_service(scratch: Path) -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,86 @@
+"""Working through the queue, one run at a time, each in a process of its own."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+
+from kernelgate.service.running import runs
+from kernelgate.service.session import Options, Session
+from kernelgate.service.store.schema import RunRow, now
+from kernelgate.service.watchlist import Loaded
+
+GRACE_SECONDS = 8  # to clean up after being told to stop; Docker allows the whole service 10
+# With the service's own search path, it is the same kernelgate whatever the working folder holds.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from kernelgate.service.running.child import main; main()"
+
+
+class Orders(NamedTuple):
+    """They go through a pipe, since the watchlist may hold passwords, and its file may be broken by now."""
+
+    run_id: int
+    home: Path
+    loaded: Loaded
+    options: Options
+    scratch: Path
+
+
+def run_next(session: Session, stopping: threading.Event) -> bool:
+    """Says whether there was one."""
+    db = session.db
+    run_id = db.scalar(select(RunRow.id).filter_by(status=runs.QUEUED).order_by(RunRow.id).limit(1))
+    if run_id is None:
+        return False
+    with runs.alive(session.home, run_id):
+        claimed = runs.move(db, run_id, runs.QUEUED, status=runs.RUNNING, started=now())
+        db.commit()
+        if not claimed:
+            return True
+        # The process records how its run ended. These count only if it couldn't.
+        try:
+            code = _supervise(session, run_id, stopping)
+        except OSError as error:
+            runs.end(db, run_id, runs.FAILED, error=f"its process can't be started: {error}")
+        else:
+            how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+            runs.end(db, run_id, runs.FAILED if code > 0 else runs.INTERRUPTED, error=f"its process {how}")
+    return True
+
+
+def _supervise(session: Session, run_id: int, stopping: threading.Event) -> int:
+    with (
+        tempfile.TemporaryDirectory(prefix="kernelgate-", ignore_cleanup_errors=True) as scratch,
+        subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *sys.path], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        ) as process,
+    ):
+        assert process.stdin
+        try:
+            orders = pickle.dumps(Orders(run_id, session.home, session.loaded, session.options, Path(scratch)))
+            with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as stream:
+                stream.write(orders)
+            while process.poll() is None and not stopping.is_set() and not _is_cancelled(session, run_id):
+                time.sleep(0.25)
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # with any installer that it left behind
+        return process.wait()
+
+
+def _is_cancelled(session: Session, run_id: int) -> bool:
+    with contextlib.suppress(SQLAlchemyError), session.engine.connect() as connection:
+        return connection.scalar(select(RunRow.cancelled_by).filter_by(id=run_id)) is not None
+    return False

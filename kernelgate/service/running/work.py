@@ -1,0 +1,102 @@
+"""What a run of the service's does: a client's request, or the schedules that are due."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from kernelgate.flags import paths
+from kernelgate.service import digest, digest_text, inspection, survey
+from kernelgate.service.bench import bench
+from kernelgate.service.check import check
+from kernelgate.service.errors import Unfinished
+from kernelgate.service.poll import poll
+from kernelgate.service.running import journal, requests, schedules
+from kernelgate.service.running.gpus import GpuBusy
+from kernelgate.service.running.requests import RunRequest
+from kernelgate.service.running.schedules import BENCHMARK, STACK, WATCHLIST
+from kernelgate.service.session import Session
+from kernelgate.service.store import sources
+from kernelgate.service.store.schema import RunRow, ScheduleRow, now
+from kernelgate.service.upgrades import attempt, newest
+
+_QUARTER = timedelta(days=92)
+
+
+def carry_out(session: Session, run: RunRow) -> None:
+    if run.trigger in ("schedule", STACK):
+        _scheduled(session, schedules.served_by(session.db, run.id))
+    else:
+        _requested(session, RunRequest.model_validate(run.request))
+
+
+def _requested(session: Session, request: RunRequest) -> None:
+    match request.command:
+        case "check":
+            chosen = request.sources or None
+            check(session, request.ops, again=request.again, full=request.full, polled=chosen, tried=chosen)
+        case "poll":
+            poll(session, request.sources, offline=session.options.offline)
+            inspection.look_inside(session, offline=session.options.offline)
+        case "bench":
+            session.report.benchmarks += bench(session, request.ops)
+        case "try":
+            verdict = attempt.try_candidate(session, [requests.release_of(session, request)], None, request.ops, ())
+            session.report.candidates.append({"source": request.source, "status": attempt.TRIED, **verdict})
+
+
+def _scheduled(session: Session, served: Sequence[ScheduleRow]) -> None:
+    """Each part is settled as it ends, so that a later failure doesn't make it run again."""
+    if checks := [row for row in served if row.name != BENCHMARK]:
+        start = now()
+        polled = [name for row in checks if (name := schedules.source_of(row.name)) in session.watchlist.sources]
+        # What was tried against the old stack says nothing about a new one.
+        tried = None if any(row.name == STACK for row in checks) else polled
+        with _unless_busy(session, checks):
+            check(session, full=True, polled=polled, tried=tried, retry=polled)
+        for row in checks:
+            schedules.settle(row, (why := _fault(session, row.name, start)) and journal.storable(why))
+        session.db.commit()
+    for row in (row for row in served if row.name == BENCHMARK):
+        with _unless_busy(session, [row]):
+            _benchmark(session, row.last_success or now() - _QUARTER)
+        schedules.settle(row, None)
+        session.db.commit()
+
+
+@contextlib.contextmanager
+def _unless_busy(session: Session, rows: Sequence[ScheduleRow]) -> Iterator[None]:
+    try:
+        yield
+    except GpuBusy as busy:
+        for row in rows:
+            schedules.settle(row, str(busy), busy=True)
+        session.db.commit()
+        raise
+
+
+def _fault(session: Session, name: str, start: datetime) -> str | None:
+    """Why one schedule should run again soon, although the check as a whole ended."""
+    if name in (STACK, WATCHLIST):
+        return next((error["message"] for error in session.report.errors if "source" not in error), None)
+    source = schedules.source_of(name)
+    row = sources.rows(session.db, session.watchlist.sources).get(source or "")
+    if row and row.last_failure and row.last_failure >= start:
+        return row.last_error
+    return next((c["reason"] for c in session.report.candidates if c["source"] == source and c.get("retry")), None)
+
+
+def _benchmark(session: Session, since: datetime) -> None:
+    session.report.benchmarks += bench(session, ())
+    try:
+        newest.try_together(survey.targets(session, session.installed))
+    except Unfinished:  # it will be retried, and until then there is a report of the rest
+        _report(session, since)
+        raise
+    _report(session, since)
+
+
+def _report(session: Session, since: datetime) -> None:
+    found, path = digest.gather(session, since), session.home / "reports" / f"{now():%Y-%m-%d}"
+    for suffix, write in ((".md", digest_text.markdown), (".html", digest_text.html)):
+        paths.write_atomically(path.with_suffix(suffix), f"{write(found)}\n".encode(errors="replace"))
+    session.progress.say(f"The report is in {path}.md and .html")
