@@ -326,6 +326,7 @@ class SourceStateRow(Base):
     source_id: Mapped[int] = mapped_column(ForeignKey("sources.id"), primary_key=True)
     failing: Mapped[bool]
     stale: Mapped[bool]
+    polled: Mapped[datetime | None]
     at: Mapped[datetime]
 
 
