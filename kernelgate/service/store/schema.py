@@ -138,6 +138,7 @@ class RunRow(Base):
     cancelled_by: Mapped[str | None]
     cancelled_why: Mapped[str | None]
     resumptions: Mapped[int] = mapped_column(default=0, server_default="0")  # interrupted runs that it goes on from
+    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 
 class ScheduleRow(Base):
@@ -151,7 +152,6 @@ class ScheduleRow(Base):
     last_failure: Mapped[datetime | None]
     last_error: Mapped[str | None]
     failures: Mapped[int]  # in a row
-    noticed: Mapped[bool] = mapped_column(default=False, server_default="1", index=True)
 
 
 class LogRow(Base):

@@ -80,11 +80,9 @@ def upgrade() -> None:
         sa.Column("last_failure", sa.DateTime(), nullable=True),
         sa.Column("last_error", sa.Text(), nullable=True),
         sa.Column("failures", sa.Integer(), nullable=False),
-        sa.Column("noticed", sa.Boolean(), server_default="1", nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name=op.f("fk_schedules_run_id")),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_schedules")),
     )
-    op.create_index(op.f("ix_schedules_noticed"), "schedules", ["noticed"], unique=False)
     op.create_table(
         "source_states",
         sa.Column("source_id", sa.Integer(), nullable=False),
@@ -116,5 +114,7 @@ def upgrade() -> None:
     op.add_column("runs", sa.Column("cancelled_by", sa.Text(), nullable=True))
     op.add_column("runs", sa.Column("cancelled_why", sa.Text(), nullable=True))
     op.add_column("runs", sa.Column("resumptions", sa.Integer(), server_default="0", nullable=False))
+    op.add_column("runs", sa.Column("noticed", sa.Boolean(), server_default="1", nullable=False))
+    op.create_index(op.f("ix_runs_noticed"), "runs", ["noticed"], unique=False)
     op.create_index(op.f("ix_runs_status"), "runs", ["status"], unique=False)
     op.execute("UPDATE runs SET status = 'done' WHERE finished IS NOT NULL")
