@@ -194,7 +194,10 @@ class EvidenceRow(Base):
 
 class ProbeRow(EvidenceRow):
     __tablename__ = "probes"
-    __table_args__ = (Index(None, "stack_id", "name", "version"),)
+    __table_args__ = (
+        Index(None, "stack_id", "name", "version"),
+        Index("ix_probes_counted", "stack_id", "retired"),
+    )
 
 
 class CheckRow(EvidenceRow):
@@ -210,7 +213,7 @@ class TimingRow(EvidenceRow):
     """One comparison in one process. `details` holds the raw samples and the clocks."""
 
     __tablename__ = "timings"
-    __table_args__ = (Index(None, "stack_id", "name", "version"),)
+    __table_args__ = (Index(None, "stack_id", "name", "version"), Index(None, "name"), Index(None, "run_id"))
 
     purpose: Mapped[str]
     variant: Mapped[str]
@@ -231,7 +234,7 @@ class FlagRow(Base):
 
 class FlipRow(Base):
     __tablename__ = "flips"
-    __table_args__ = (Index(None, "stack_id", "flag"),)
+    __table_args__ = (Index(None, "stack_id", "flag"), Index(None, "flag"), Index(None, "run_id"))
 
     id: Mapped[int] = mapped_column(primary_key=True)
     stack_id: Mapped[str] = mapped_column(ForeignKey("stacks.id"))
