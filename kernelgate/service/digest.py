@@ -28,7 +28,7 @@ def start_of(since: str) -> datetime:
 
 def gather(session: Session, start: datetime) -> Entry:
     histories = inspection.histories(session)
-    board = scoreboard.rows(session, histories)
+    board = scoreboard.rows(session)
     flips = session.db.scalars(select(FlipRow).where(FlipRow.at >= start).order_by(FlipRow.id))
     stacks = {row.id: row.description for row in session.db.scalars(select(StackRow))}
     leads = [lead for row in board for lead in row["leads"] if datetime.fromisoformat(lead["published"]) >= start]
@@ -48,13 +48,17 @@ def gather(session: Session, start: datetime) -> Entry:
 def _releases(
     session: Session, start: datetime, board: list[Entry], histories: dict[str, inspection.History]
 ) -> Iterator[Entry]:
+    by_version = {
+        (package, Version(item.release.version)): item
+        for package, history in histories.items()
+        for item in history.items
+    }
     for source, event, release in inspection.announcements(session):
         if event.at < start:
             break
         package = session.watchlist.package_of(source)
-        items = histories[package].items if package in histories and event.kind == "new" else []
-        same = [item for item in items if Version(item.release.version) == Version(release.version)]
-        found, version = (same[0].found, same[0].release.version) if same else (None, release.version)
+        same = by_version.get((package, Version(release.version))) if event.kind == "new" else None
+        found, version = (same.found, same.release.version) if same else (None, release.version)
         mine = [row for row in board if found and row["package"] == package]
         yield {
             "kind": event.kind,

@@ -44,17 +44,18 @@ class History:
 def histories(session: Session) -> dict[str, History]:
     watchlist, db = session.watchlist, session.db
     by_version: dict[str, dict[Version, Item]] = {}
+    inspected = {row.release_id: row for row in db.scalars(select(InspectionRow))}
     for name, row in sources.rows(db, watchlist.sources).items():
         source = watchlist.sources[name]
         known = [release for release in releases.of(db, row) if release.wheel]
         stable = [r for r in known if r.channel == "stable" and not r.yanked and not r.withdrawn]
         due = [r for r in stable if Version(r.version) >= Version(source.since)] if source.since else stable[:_HISTORY]
-        due += releases.front(known)
+        due_ids = {release.id for release in (*due, *releases.front(known))}
         items = by_version.setdefault(watchlist.package_of(name), {})
         for release in known:
-            item = Item(name, release, db.get(InspectionRow, release.id), release in due)
-            other = items.get(Version(release.version), item)
-            items[Version(release.version)] = max(other, item, key=lambda item: (bool(item.found), item.due))
+            item = Item(name, release, inspected.get(release.id), release.id in due_ids)
+            version = Version(release.version)
+            items[version] = max(items.get(version, item), item, key=lambda item: (bool(item.found), item.due))
     found = {
         package: History(package, sorted(items.values(), key=lambda item: releases.sort_key(item.release)))
         for package, items in by_version.items()

@@ -1,22 +1,33 @@
 """Leads: where release notes, pull requests and posts mention a feature. They are for reading, and set no flag."""
 
+import functools
 import re
 from collections.abc import Sequence
 
+from kernelgate.service.queries.memo import Memo
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
 from kernelgate.service.store import sources
-from kernelgate.service.store.schema import PostRow
+from kernelgate.service.store.schema import PostRow, SourceRow
 from kernelgate.service.watchlist import Feature, Watchlist
 
 _AROUND = 90  # characters quoted on each side
+_found: Memo[list[Entry]] = Memo()
 
 
 def stored(session: Session) -> list[Entry]:
-    rows = sources.rows(session.db, session.watchlist.sources)
-    return find(
-        session.watchlist, [(name, post) for name, row in rows.items() for post in sources.posts(session.db, row)]
-    )
+    """A source's posts are searched again only once it has been polled, or the watchlist has changed."""
+    db, watchlist = session.db, session.watchlist
+
+    def search(row: SourceRow) -> list[Entry]:
+        return find(watchlist, [(row.name, post) for post in sources.posts(db, row)])
+
+    found = [
+        lead
+        for row in sources.rows(db, watchlist.sources).values()
+        for lead in _found.get(db, row.id, (row.last_success, watchlist), functools.partial(search, row))
+    ]
+    return sorted(found, key=lambda lead: lead["published"], reverse=True)
 
 
 def find(watchlist: Watchlist, posts: Sequence[tuple[str, PostRow]]) -> list[Entry]:

@@ -1,51 +1,63 @@
 """For each feature: which release first has it, which dropped it, and what each stack's probe said."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from kernelgate.service import explain, inspection, leads, survey
-from kernelgate.service.inspection import History
+from packaging.version import Version
+from sqlalchemy import Text, cast, func, select
+
+from kernelgate.service import leads, survey
 from kernelgate.service.installed import Installed
+from kernelgate.service.queries import probes, releases
+from kernelgate.service.queries.memo import Memo
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
+from kernelgate.service.sources.versions import order
+from kernelgate.service.store import sources
+from kernelgate.service.store.schema import InspectionRow
 from kernelgate.status import Status
 
 PRIORITIES = ("high", "medium", "low")
+_stories: Memo[dict[str, Entry]] = Memo()
 
 
-def rows(session: Session, histories: Mapping[str, History]) -> list[Entry]:
+class _Look(NamedTuple):
+    release: releases.Listed
+    subjects: dict[str, bool]
+
+
+def rows(session: Session) -> list[Entry]:
     """From what is stored, by priority."""
-    mentions = leads.stored(session)
-    probed: dict[str, dict[str, str]] = {}
-    for target in explain.known_stacks(session, here=False):
-        for info in target.catalogue.features:
-            if row := target.evidence.probe(info):
-                probed.setdefault(info.name, {})[target.stack.id] = row.status
+    mentions: dict[str, list[Entry]] = defaultdict(list)
+    for lead in leads.stored(session):
+        mentions[lead["feature"]].append(lead)
+    probed: dict[str, dict[str, str]] = defaultdict(dict)
+    for stack, answers in probes.current(session.db).items():
+        for name, answer in answers.items():
+            probed[name][stack] = answer.status
 
-    found, features = [], session.watchlist.features
+    found, features, stories = [], session.watchlist.features, _in_releases(session)
+    unlisted = [name for name in probed if name not in features]
     for pattern, feature in features.items():
-        members = [name for name in probed if fnmatchcase(name, pattern) and name not in features]
-        if not members or any(lead["feature"] == pattern for lead in mentions):
+        members = [name for name in unlisted if fnmatchcase(name, pattern)]
+        if not members or pattern in mentions:
             members.insert(0, pattern)
         package = session.watchlist.package_of(feature.source) if feature.source else None
-        in_releases = _in_releases(histories.get(package or ""), feature.symbol)
         for name in members:
             stacks = probed.get(name, {})
             found.append(
-                {"feature": name, "status": _status(in_releases, list(stacks.values())), **in_releases}
+                {"feature": name, "status": _status(stories[pattern], list(stacks.values())), **stories[pattern]}
                 | feature.model_dump(include={"source", "symbol", "priority", "why", "actions"})
-                | {
-                    "package": package,
-                    "stacks": stacks,
-                    "leads": [lead for lead in mentions if lead["feature"] == name],
-                }
+                | {"package": package, "stacks": stacks, "leads": mentions.get(name, [])}
             )
     return sorted(found, key=lambda row: PRIORITIES.index(row["priority"]))
 
 
 def with_installed(session: Session) -> list[Entry]:
     """The rows, with whether the user's torch brings each feature's name."""
-    stack, found = survey.stacks(session, session.installed)[0], rows(session, inspection.histories(session))
+    stack, found = survey.stacks(session, session.installed)[0], rows(session)
     installed = Installed(stack.description, session.locator)
     for row in found:
         row["installed"] = installed.has(row["package"], row["symbol"]) if row["package"] and row["symbol"] else None
@@ -54,12 +66,40 @@ def with_installed(session: Session) -> list[Entry]:
     return found
 
 
-def _in_releases(history: History | None, symbol: str | None) -> Entry:
-    looked = [
-        (item.release, bool(item.found.subjects[symbol]))
-        for item in (history.items if history and symbol else [])
-        if item.found and symbol in item.found.subjects and not item.release.yanked and not item.release.withdrawn
-    ]
+def _in_releases(session: Session) -> dict[str, Entry]:
+    """By feature. It is worked out again only after a poll, a look inside a release, or an edit of the watchlist."""
+    db, watchlist = session.db, session.watchlist
+
+    def tell() -> dict[str, Entry]:
+        looks = _looks(session)
+        return {
+            name: _story(looks[watchlist.package_of(feature.source)] if feature.source else [], feature.symbol)
+            for name, feature in watchlist.features.items()
+        }
+
+    polled = [row.last_success for row in sources.rows(db, watchlist.sources).values()]
+    # An inspection's subjects are only ever added to.
+    inspected = db.execute(select(func.count(), func.sum(func.length(cast(InspectionRow.subjects, Text))))).one()
+    return _stories.get(db, None, (watchlist, polled, tuple(inspected)), tell)
+
+
+def _looks(session: Session) -> dict[str, list[_Look]]:
+    """Each package's releases that have been looked inside and are still on offer, oldest first."""
+    query = select(InspectionRow.release_id, InspectionRow.subjects)
+    subjects = dict(session.db.execute(query).all())
+    found: dict[str, dict[Version, _Look]] = defaultdict(dict)
+    for name, known in releases.listed(session).items():
+        looks = found[session.watchlist.package_of(name)]
+        for release in (release for release in known if release.live and release.id in subjects):
+            looks.setdefault(Version(release.version), _Look(release, subjects[release.id]))
+    ordered: dict[str, list[_Look]] = defaultdict(list)
+    for package, looks in found.items():
+        ordered[package] = sorted(looks.values(), key=lambda look: order(look.release.version, look.release.time))
+    return ordered
+
+
+def _story(looks: Sequence[_Look], symbol: str | None) -> Entry:
+    looked = [(release, bool(subjects[symbol])) for release, subjects in looks if symbol and symbol in subjects]
     # Stable releases tell the story. A nightly or a candidate counts only while it leads them.
     last_stable = max((at for at, (release, _) in enumerate(looked) if release.channel == "stable"), default=-1)
     story = [(r.version, has) for at, (r, has) in enumerate(looked) if r.channel == "stable" or at > last_stable]

@@ -1,0 +1,50 @@
+"""The command that is left running."""
+
+import contextlib
+import gc
+import os
+import time
+from typing import Annotated
+
+import typer
+
+from kernelgate.cli import terminal
+from kernelgate.cli.options import FindLinks, Offline, Python, Watchlist
+
+_STACK_SECONDS = 5
+
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs KERNELGATE_TOKEN.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="NUMBER", help="0 picks a free one.")]
+
+
+def serve(
+    host: _STACK_SECONDS = 5
+
+Host = "127.0.0.1",
+    port: Port = 8000,
+    python: Python = None,
+    find_links: FindLinks = None,
+    offline: Offline = False,
+    watchlist: Watchlist = None,
+) -> None:
+    """Run the schedules, and serve the dashboard, the REST API and OFREP."""
+    from kernelgate.service.running.service import Service
+    from kernelgate.service.session import Options
+    from kernelgate.service.web import app, server
+
+    # Taken out of the environment, which the candidate releases that are tried would inherit.
+    token = server.check_token(os.environ.pop("KERNELGATE_TOKEN", ""))
+    options = Options(python, (), find_links or (), offline)
+    with server.listen(host, port, token) as listener, contextlib.closing(Service(watchlist, options)) as service:
+        application = app.create_app(service, token)
+
+        def ready() -> None:
+            gc.freeze()  # what the imports made is never garbage, and searching it would hold up requests
+            service.start()
+            # Requests queue meanwhile, so that a restart doesn't leave the first of them with no stack to answer for.
+            deadline = time.monotonic() + _STACK_SECONDS
+            while not service.own_stacks and time.monotonic() < deadline:
+                time.sleep(0.02)
+            terminal.line(f"Listening on {server.address_of(listener)}", stderr=True)
+
+        server.serve(application, listener, ready)

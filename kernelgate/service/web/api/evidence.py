@@ -1,0 +1,86 @@
+"""Routes for stacks, and what was found on them."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from kernelgate.service.queries import benchmarks, probes, stacks
+from kernelgate.service.queries.paging import Page
+from kernelgate.service.records import Purpose
+from kernelgate.service.web.api.inputs import RunFilter, StackFilter
+from kernelgate.service.web.deps import CurrentService, CurrentSession, CurrentWindow, Id
+from kernelgate.status import Status
+
+router = APIRouter(tags=["evidence"])
+
+
+@router.get("/stacks")
+def list_stacks(
+    service: CurrentService, session: CurrentSession, window: CurrentWindow, candidate: bool | None = None
+) -> Page[stacks.Stack]:
+    """This machine's first, then other installed stacks, then candidates; within each, the last seen first."""
+    return stacks.page(session.db, service.own_stacks, window, candidate=candidate)
+
+
+@router.get("/stacks/{stack}")
+def get_stack(service: CurrentService, session: CurrentSession, stack: str) -> stacks.StackDetail:
+    return stacks.one(session.db, service.own_stacks, stack)
+
+
+@router.get("/probes")
+def list_probes(
+    session: CurrentSession,
+    window: CurrentWindow,
+    stack: StackFilter,
+    feature: str | None = None,
+    status: Status | None = None,
+    superseded: Annotated[bool, Query(description="Also give results that no longer count.")] = False,
+) -> Page[probes.Probe]:
+    """Results of probes that were run on a stack, newest first."""
+    return probes.page(session.db, window, stack=stack, feature=feature, status=status, superseded=superseded)
+
+
+@router.get("/probes/{id}")
+def get_probe(session: CurrentSession, id: Id) -> probes.ProbeDetail:
+    """With its details and output."""
+    return probes.one(session.db, id)
+
+
+@router.get("/compiles")
+def list_compiles(
+    session: CurrentSession,
+    window: CurrentWindow,
+    feature: str | None = None,
+    arch: str | None = None,
+    toolchain: str | None = None,
+    release: str | None = None,
+) -> Page[probes.Compile]:
+    """Results of probes that were compiled and not run, newest first. They set no flag."""
+    return probes.compiles(session.db, window, feature=feature, arch=arch, toolchain=toolchain, release=release)
+
+
+@router.get("/compiles/{id}")
+def get_compile(session: CurrentSession, id: Id) -> probes.CompileDetail:
+    """With the compiler's output."""
+    return probes.one_compile(session.db, id)
+
+
+@router.get("/benchmarks")
+def list_benchmarks(
+    session: CurrentSession,
+    window: CurrentWindow,
+    stack: StackFilter,
+    op: Annotated[str | None, Query(description="Its full name.")] = None,
+    variant: str | None = None,
+    case: str | None = None,
+    purpose: Purpose | None = None,
+    run: RunFilter = None,
+) -> Page[benchmarks.Benchmark]:
+    """Paired timings, newest first."""
+    return benchmarks.page(session.db, window, stack=stack, op=op, variant=variant, case=case, purpose=purpose, run=run)
+
+
+@router.get("/benchmarks/{id}")
+def get_benchmark(session: CurrentSession, id: Id) -> benchmarks.BenchmarkDetail:
+    """With its raw samples."""
+    return benchmarks.one(session.db, id)

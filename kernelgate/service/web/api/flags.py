@@ -1,0 +1,112 @@
+"""Routes that read flags, and those that pin, unpin and roll back."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field, StrictBool, StrictInt
+
+from kernelgate.service import pins
+from kernelgate.service.errors import Conflict
+from kernelgate.service.queries import flags, stacks
+from kernelgate.service.queries.paging import MAX_ID, Page
+from kernelgate.service.running.service import Service
+from kernelgate.service.session import Session
+from kernelgate.service.store.schema import FlipRow
+from kernelgate.service.web.api.inputs import RunFilter, Signed, StackFilter
+from kernelgate.service.web.deps import CurrentService, CurrentSession, CurrentWindow
+
+router = APIRouter(tags=["flags"])
+
+FullName = Annotated[str | None, Query(description="A flag's full name.")]
+
+
+class FlagAction(Signed):
+    stack: str | None = Field(default=None, description="It may be left out if the service has one stack of its own.")
+
+
+class PinAction(FlagAction):
+    value: StrictBool | str = Field(description="True or false for a feature; a variant or `baseline` for an op.")
+    bucket: str | None = Field(default=None, description="By default, all of an op's.")
+
+
+class UnpinAction(FlagAction):
+    bucket: str | None = Field(default=None, description="By default, all of the flag's pins go.")
+
+
+class RollbackAction(FlagAction):
+    flip: StrictInt | None = Field(
+        default=None, ge=1, le=MAX_ID, description="Go back to before this flip. By default, before the last change."
+    )
+
+
+class Change(BaseModel):
+    flag: flags.Flag = Field(description="As it now stands.")
+    flips: list[flags.Flip] = Field(description="What was recorded, with the changes to flags that depend on it.")
+
+
+@router.get("/flags")
+def list_flags(
+    service: CurrentService,
+    session: CurrentSession,
+    window: CurrentWindow,
+    stack: StackFilter,
+    kind: flags.Kind | None = None,
+) -> Page[flags.Flag]:
+    """The flags in force on a stack, by name. With no stack, on each of the service's own."""
+    asked = [stack] if stack else stacks.answering(session.db, service.own_stacks)
+    return flags.page(session.db, asked, window, kind=kind)
+
+
+@router.get("/flags/{flag}")
+def get_flag(service: CurrentService, session: CurrentSession, flag: str, stack: StackFilter) -> flags.Flag:
+    return flags.one(session.db, _one_stack(service, session, stack), flag)
+
+
+@router.get("/flips")
+def list_flips(
+    session: CurrentSession, window: CurrentWindow, stack: StackFilter, flag: FullName = None, run: RunFilter = None
+) -> Page[flags.Flip]:
+    """The flags' history, newest first."""
+    return flags.flips(session.db, window, stack=stack, flag=flag, run=run)
+
+
+@router.get("/pins")
+def list_pins(
+    session: CurrentSession, window: CurrentWindow, stack: StackFilter, flag: FullName = None
+) -> Page[flags.Pin]:
+    """Newest first."""
+    return flags.pins(session.db, window, stack=stack, flag=flag)
+
+
+@router.post("/flags/{flag}/pin")
+def pin_flag(service: CurrentService, session: CurrentSession, flag: str, body: PinAction) -> Change:
+    """Hold a flag at a value, whatever later checks prefer. 409 if the evidence doesn't allow that value."""
+    stack = _one_stack(service, session, body.stack)
+    return _change(session, stack, flag, pins.pin(session, stack, flag, body.value, body.bucket, body.who, body.why))
+
+
+@router.post("/flags/{flag}/unpin")
+def unpin_flag(service: CurrentService, session: CurrentSession, flag: str, body: UnpinAction) -> Change:
+    """Give a flag back to the evidence."""
+    stack = _one_stack(service, session, body.stack)
+    return _change(session, stack, flag, pins.unpin(session, stack, flag, body.bucket, body.who, body.why))
+
+
+@router.post("/flags/{flag}/rollback")
+def roll_back_flag(service: CurrentService, session: CurrentSession, flag: str, body: RollbackAction) -> Change:
+    """Pin a flag to what it was before."""
+    stack = _one_stack(service, session, body.stack)
+    return _change(session, stack, flag, pins.rollback(session, stack, flag, body.flip, body.who, body.why))
+
+
+def _one_stack(service: Service, session: Session, named: str | None) -> str:
+    if named is not None:
+        return stacks.known(session.db, named)
+    if len(own := stacks.answering(session.db, service.own_stacks)) != 1:
+        raise Conflict(f"say which stack: this machine has {' and '.join(own) or 'none that has been seen yet'}")
+    return own[0]
+
+
+def _change(session: Session, stack: str, name: str, recorded: Sequence[FlipRow]) -> Change:
+    return Change(flag=flags.one(session.db, stack, name), flips=[flags.flip(row) for row in recorded])

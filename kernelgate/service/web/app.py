@@ -1,0 +1,70 @@
+"""The web application: its routes, the guard in front of them, and what each kind of error becomes."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.staticfiles import StaticFiles
+from sqlalchemy import exc
+from starlette.exceptions import HTTPException
+
+import kernelgate
+from kernelgate.service.errors import BadInput, Conflict, KernelgateError, NotFound
+from kernelgate.service.running.service import Service
+from kernelgate.service.web import api, errors, feed, metrics, ofrep, pages, safety
+
+_STATUSES = {NotFound: 404, Conflict: 409, BadInput: 400, KernelgateError: 503}
+_log = logging.getLogger(__name__)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}] if self.state.token else []
+        return document
+
+
+def create_app(service: Service, token: str | None) -> FastAPI:
+    app = _App(
+        title="kernelgate",
+        version=kernelgate.__version__,
+        docs_url=None,  # both of these pages load their scripts from a CDN
+        redoc_url=None,
+        redirect_slashes=False,  # it would redirect to an address that only a proxy can reach
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service, app.state.token, app.state.registry = service, token, metrics.registry_of(service)
+    for part in (api, ofrep, metrics, feed, pages):
+        app.include_router(part.router)
+    app.mount("/static", StaticFiles(directory=Path(pages.__file__).with_name("static")), "static")
+    app.add_middleware(safety.Guard, token=token)
+    app.add_middleware(metrics.Timed, registry=app.state.registry)
+    for kind in (KernelgateError, HTTPException, RequestValidationError, exc.DBAPIError, exc.TimeoutError, Exception):
+        app.add_exception_handler(kind, _reply_to)
+    return app
+
+
+async def _reply_to(request: Request, error: Exception) -> Response:
+    status, message, headers = 500, "kernelgate has failed; its log has the cause", safety.HEADERS
+    if isinstance(error, KernelgateError):
+        status, message = next(code for kind, code in _STATUSES.items() if isinstance(error, kind)), str(error)
+    elif isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
+        if status == 404 and message == "Not Found":
+            message = "there is nothing at this address"
+    elif isinstance(error, RequestValidationError):
+        status, message = 400, "; ".join(map(_problem, error.errors()[:10]))
+    elif isinstance(error, exc.SQLAlchemyError):
+        _log.error("The database can't be used: %s", getattr(error, "orig", error))
+        status, message = 503, "the database can't be used; the service's log has the cause"
+    return errors.reply(request.scope["path"], status, message, headers, getattr(error, "ofrep_code", None))
+
+
+def _problem(error: dict[str, Any]) -> str:
+    if error["type"] == "json_invalid" or (error["loc"] == ("body",) and error["type"] != "value_error"):
+        return "the body must be a JSON object, sent as application/json"
+    text = "unknown key" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, error['loc'][1:] or error['loc']))}: {text}"

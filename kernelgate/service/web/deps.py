@@ -1,0 +1,41 @@
+"""What routes ask FastAPI for."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import Depends, Path, Query, Request
+
+from kernelgate.service.queries.paging import DEFAULT_LIMIT, MAX_ID, MAX_LIMIT, Window
+from kernelgate.service.running.service import Service
+from kernelgate.service.session import Session
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+CurrentService = Annotated[Service, Depends(_service)]
+
+
+def _session(service: CurrentService) -> Iterator[Session]:
+    with service.session() as session:
+        yield session
+
+
+async def _who(request: Request) -> str:
+    return str(request.state.who)
+
+
+async def _window(
+    limit: Annotated[int, Query(ge=1, le=MAX_LIMIT, description="The most items to give.")] = DEFAULT_LIMIT,
+    offset: Annotated[int, Query(ge=0, le=MAX_ID, description="How many items to pass over.")] = 0,
+) -> Window:
+    return Window(limit, offset)
+
+
+# Closed before the reply is sent, so that a slow client holds no connection to the database.
+CurrentSession = Annotated[Session, Depends(_session, scope="function")]
+Who = Annotated[str, Depends(_who)]
+CurrentWindow = Annotated[Window, Depends(_window)]
+Id = Annotated[int, Path(ge=1, le=MAX_ID)]
