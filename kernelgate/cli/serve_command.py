@@ -18,9 +18,7 @@ Port = Annotated[int, typer.Option(min=0, max=65535, metavar="NUMBER", help="0 p
 
 
 def serve(
-    host: _STACK_SECONDS = 5
-
-Host = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Port = 8000,
     python: Python = None,
     find_links: FindLinks = None,
