@@ -8,14 +8,15 @@ from sqlalchemy import select
 
 from kernelgate.flags import overrides
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service import survey
+from kernelgate.service import pins, survey
 from kernelgate.service.decide import decide
 from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo, StackInfo
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
 from kernelgate.service.stacks.runtime import Runtime
-from kernelgate.service.store.schema import CheckRow, StackRow, TimingRow
+from kernelgate.service.store.flags import FlagStore
+from kernelgate.service.store.schema import CheckRow, FlipRow, StackRow, TimingRow
 from kernelgate.service.target import Target, flip_entry
 from kernelgate.status import FAILURES, Status
 
@@ -30,17 +31,17 @@ def flags(session: Session, op_names: Sequence[str] = ()) -> list[Entry]:
         # Another stack may be the one that has the op.
         mine = [name for name in op_names if overrides.matching(name, (op.name for op in target.catalogue.ops))]
         wanted = {op.name for op in target.ops(mine)} if mine else set()
-        values = {flag.name: flag.value for flag in target.flags.all() if not op_names or flag.name in wanted}
+        values = {name: value for name, value in target.flags.values().items() if not op_names or name in wanted}
+        pinned = [pins.entry(pin) for pin in target.flags.pins() if pin.flag in values]
         row = session.db.get_one(StackRow, target.stack.id)
-        found.append({"stack": row.id, "description": row.description, "candidate": row.candidate, "flags": values})
+        about = {"stack": row.id, "description": row.description, "candidate": row.candidate}
+        found.append(about | {"flags": values, "pins": pinned})
     return found
 
 
 def explain(session: Session, name: str) -> list[Entry]:
     """Why a flag is as it is, on each of this interpreter's stacks."""
-    targets = known_stacks(session, here=True)
-    if not targets:
-        raise BadInput(f"nothing is known about the stack of {session.python.path} yet; run `kernelgate check`")
+    targets = own_stacks(session)
     _require_known(name, targets)
     found = []
     for target in targets:
@@ -50,6 +51,32 @@ def explain(session: Session, name: str) -> list[Entry]:
             [op] = target.ops([name])
             found.append(_common(target, op.name) | _op(target, op))
     return found
+
+
+def history(session: Session, stack_id: str, name: str | None, bucket: str | None) -> list[Entry]:
+    """Of one flag or of all, oldest first."""
+    pins.require_stack(session.db, stack_id)
+    query = select(FlipRow).filter_by(stack_id=stack_id).order_by(FlipRow.id)
+    if name is not None:
+        query = query.filter_by(flag=pins.subject(session.db, stack_id, name).name)
+    flips = session.db.scalars(query).all()
+    if bucket is not None and bucket not in (known := {flip.bucket for flip in flips if flip.bucket}):
+        raise BadInput(f"no flip was in a bucket {bucket!r}; {suggest(bucket, known)}")
+    return [_flip(flip) for flip in flips if bucket in (None, flip.bucket)]
+
+
+def changed(session: Session, flips: Sequence[FlipRow]) -> Entry:
+    """What a pin, unpin or rollback did, and how it left the flag."""
+    store, name = FlagStore(session.db, flips[0].stack_id), flips[0].flag
+    value = store.values().get(name, False if isinstance(flips[0].new, bool) else {})
+    found = {"stack": store.stack_id, "flag": name, "value": value, "pins": _pins(store, name)}
+    return found | {"flips": [_flip(flip) for flip in flips]}
+
+
+def own_stacks(session: Session) -> list[Target]:
+    if not (targets := known_stacks(session, here=True)):
+        raise BadInput(f"nothing is known about the stack of {session.python.path} yet; run `kernelgate check`")
+    return targets
 
 
 def known_stacks(session: Session, *, here: bool) -> list[Target]:
@@ -83,13 +110,27 @@ def _common(target: Target, name: str) -> Entry:
         "flag": name,
         "stack": target.stack.id,
         "description": target.stack.description,
-        "history": [flip_entry(flip) | {"at": flip.at.isoformat()} for flip in target.flags.history(name)],
+        "history": [_flip(flip) for flip in target.flags.history(name)],
+        "pins": _pins(target.flags, name),
     }
 
 
+def _flip(flip: FlipRow) -> Entry:
+    more = {"id": flip.id, "run": flip.run_id, "action": flip.action, "who": flip.who, "pin": flip.pin}
+    return flip_entry(flip) | more | {"at": flip.at.isoformat()}
+
+
+def _pins(store: FlagStore, name: str) -> list[Entry]:
+    return [pins.entry(pin) for pin in store.pins() if pin.flag == name]
+
+
 def _feature(target: Target, feature: FeatureInfo) -> Entry:
-    value = any(flag.value for flag in target.flags.all() if flag.name == feature.name)
-    found: Entry = {"kind": "feature", "value": value, "reproduce": _command(target.session, "probe", feature.name)}
+    found: Entry = {
+        "kind": "feature",
+        "value": bool(target.flags.values().get(feature.name)),
+        "by_evidence": any(flag.value for flag in target.flags.all() if flag.name == feature.name),
+        "reproduce": _command(target.session, "probe", feature.name),
+    }
     if (row := target.evidence.probe(feature)) is None:
         return found | {"status": Status.UNKNOWN, "reason": "it hasn't been probed", "details": {}, "output": ""}
     return found | {"status": row.status, "reason": row.reason, "details": row.details, "output": row.output}
@@ -110,13 +151,17 @@ def _op(target: Target, op: OpInfo) -> Entry:
         elif variant.name in decision.off or variant.name in unchecked:
             status, reason = Status.UNKNOWN, decision.off.get(variant.name, "some cases haven't been checked")
         variants.append({"variant": variant.name, "status": status, "reason": reason, "requires": variant.requires})
+    current = (flag.rankings for flag in target.flags.in_force() if (flag.name, flag.version) == (op.name, op.version))
+    in_force = {bucket: ranking[0] for bucket, ranking in next(current, {}).items()}
+    untimed = {b: {v: "it is pinned, and not timed here"} for b, v in in_force.items() if b not in decision.reasons}
     return {
         "kind": "op",
-        "value": choices,
+        "value": in_force,
+        "by_evidence": choices,
         "variants": variants,
         "buckets": [
-            {"bucket": bucket, "choice": choices.get(bucket, BASELINE), "reasons": reasons}
-            for bucket, reasons in decision.reasons.items()
+            {"bucket": bucket, "choice": in_force.get(bucket, BASELINE), "reasons": reasons}
+            for bucket, reasons in (decision.reasons | untimed).items()
         ],
         "checks": [_row(row, "variant", "case", "bucket") for row in checks],
         "timings": [_row(row, "purpose", "variant", "rival", "case") | (row.pairing or {}) for row in timings],

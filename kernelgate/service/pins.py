@@ -65,25 +65,34 @@ def unpin(
 
 
 def rollback(
-    session: Session, stack_id: str, flag: str, flip_id: int | None, who: str, why: str, trigger: str = "api"
+    session: Session,
+    stack_id: str,
+    flag: str,
+    flip_id: int | None,
+    who: str,
+    why: str,
+    trigger: str = "api",
+    bucket: str | None = None,
 ) -> list[FlipRow]:
     """Back to before a flip, or before the last run or action that changed the flag. What it restores is pinned."""
     action = _Action(session, stack_id, flag, who, why, trigger)
-    with action.recorded("rollback", None):
-        history = action.store.history(action.name)
+    action.require_bucket(bucket)
+    with action.recorded("rollback", bucket):
+        whole = action.store.history(action.name)
+        history = [flip for flip in whole if bucket in (None, flip.bucket)]
         if flip_id is None:
             flip_id = _last_change(history)
             if flip_id is None:
                 raise Conflict(f"{action.name} has never changed on stack {stack_id}, so there is nothing to roll back")
-        elif flip_id not in (flip.id for flip in history):
+        elif flip_id not in (flip.id for flip in whole):
             raise NotFound(f"{action.name} has no flip {flip_id} on stack {stack_id}")
         current = action.store.values().get(action.name, False)
-        earlier = {bucket: old for bucket, (old, _) in net([f for f in history if f.id >= flip_id]).items()}
-        wanted = {bucket: old for bucket, old in earlier.items() if old != pinning.value_at(current, bucket)}
+        earlier = {one: old for one, (old, _) in net([f for f in history if f.id >= flip_id]).items()}
+        wanted = {one: old for one, old in earlier.items() if old != pinning.value_at(current, one)}
         if not wanted:
             raise Conflict(f"{action.name} is already as it was before flip {flip_id}")
-        for bucket, value in wanted.items():
-            action.hold(value, bucket)
+        for one, value in wanted.items():
+            action.hold(value, one)
     return action.flips
 
 
@@ -96,10 +105,14 @@ def net(flips: Sequence[FlipRow]) -> dict[str | None, tuple[bool | str, bool | s
     return {bucket: (old, new) for bucket, (old, new) in found.items() if old != new}
 
 
+def require_stack(db: orm.Session, stack_id: str) -> None:
+    if stack_id not in (known := db.scalars(select(StackRow.id)).all()):
+        raise NotFound(f"no stack has the id {stack_id!r}; {suggest(stack_id, known)}")
+
+
 def subject(db: orm.Session, stack_id: str, name: str) -> FeatureInfo | OpInfo:
     """The feature or op that a full or short name means on a stack."""
-    if db.get(StackRow, stack_id) is None:
-        raise NotFound(f"no stack has the id {stack_id!r}; {suggest(stack_id, db.scalars(select(StackRow.id)))}")
+    require_stack(db, stack_id)
     catalogue = FlagStore(db, stack_id).catalogue()
     features, ops = {feature.name: feature for feature in catalogue.features}, {op.name: op for op in catalogue.ops}
     if name in features:

@@ -1,0 +1,97 @@
+"""The kinds of notice, and the words of notices and alerts."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import NamedTuple
+
+from kernelgate.service.store.schema import NoticeRow, StackRow, now
+
+
+class Kind(StrEnum):
+    """The most pressing first."""
+
+    REGRESSION = "regression"
+    LOST = "lost"
+    FAILURE = "failure"
+    SOURCE = "source"
+    LAPSE = "lapse"
+    LANDED = "landed"
+    FLIP = "flip"
+    PIN = "pin"
+    VERDICT = "verdict"
+    RECOVERY = "recovery"
+    RELEASE = "release"
+
+
+_SEVERITIES = {
+    **dict.fromkeys((Kind.REGRESSION, Kind.LOST, Kind.FAILURE), "failure"),
+    **dict.fromkeys((Kind.SOURCE, Kind.LAPSE), "warning"),
+}
+_MOST_BODY = 1700  # with its title, within the 2,000 characters of the strictest chat
+_MOST_LINE, _MOST_TITLE = 330, 200
+
+# Apprise escapes for some services only, and a plain webhook may lead anywhere. So what chat or mail would act on
+# gives way to a character that looks like it.
+_LOOKALIKES = str.maketrans("<>@*~`\\", "\u2039\u203a\uff20\u2217\u223c'\u2216")
+_DEFUSED = (
+    (r"://", "[:]//"),
+    (r"(?i)\b(www)\.", r"\1[.]"),
+    (r"(?i)\b(mailto):", r"\1[:]"),
+    (r"\]\(", "] ("),
+    (r"&(?=#?\w+;)", "\uff06"),
+    (r"(?<![^\W_])_|_(?![^\W_])", "\uff3f"),  # inside a name it is no emphasis
+)
+
+
+class Message(NamedTuple):
+    title: str
+    body: str
+    severity: str
+
+
+def notice(kind: Kind, title: str, text: str = "", *, send: bool = True, at: datetime | None = None) -> NoticeRow:
+    return NoticeRow(kind=kind, title=_line(title, _MOST_TITLE), text=_line(text, 2000), to_send=send, at=at or now())
+
+
+def message(notices: Sequence[NoticeRow]) -> Message:
+    ranked = sorted(notices, key=lambda row: list(Kind).index(Kind(row.kind)))
+    lines: list[str] = []
+    for row in ranked:
+        line = _line(inert(f"• {row.title}. {row.text}"), _MOST_LINE)
+        if len("\n".join((*lines, line))) > _MOST_BODY:
+            lines.append(f"… and {len(ranked) - len(lines)} more, on the dashboard.")
+            break
+        lines.append(line)
+    more = f" (and {len(ranked) - 1} more)" if ranked[1:] else ""
+    title = f"kernelgate: {_line(inert(ranked[0].title), _MOST_TITLE)}{more}"
+    return Message(title, "\n".join(lines), _SEVERITIES.get(Kind(ranked[0].kind), "info"))
+
+
+def inert(text: str) -> str:
+    """Text that mentions nobody, and holds no link or markup."""
+    for pattern, replacement in _DEFUSED:
+        text = re.sub(pattern, replacement, text)
+    return text.translate(_LOOKALIKES)
+
+
+def some(names: Iterable[str], most: int = 6, between: str = ", ") -> str:
+    listed = list(names)
+    return between.join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def stack(row: StackRow) -> str:
+    device = row.description.get("gpu") or "CPU"
+    if row.candidate:
+        return f"candidate {row.candidate} ({device}, not installed)"
+    return f"installed stack {row.id} ({device})"
+
+
+def _line(text: str, most: int) -> str:
+    line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
