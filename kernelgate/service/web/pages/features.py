@@ -1,0 +1,103 @@
+"""The matrices, and the evidence behind a cell."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Depends
+from fastapi.responses import Response
+from sqlalchemy import select
+
+from kernelgate.service.errors import NotFound, suggest
+from kernelgate.service.queries import features, matrix, paging, probes
+from kernelgate.service.queries.matrix import Filter
+from kernelgate.service.queries.paging import Window
+from kernelgate.service.store.schema import PinRow
+from kernelgate.service.web.deps import Id
+from kernelgate.service.web.pages import flags
+from kernelgate.service.web.pages.named import Named
+from kernelgate.service.web.pages.view import CurrentView, Offset
+from kernelgate.status import Status
+
+router = APIRouter()
+
+_STACKS, _RELEASES = 8, 2  # to a page
+_STATUSES = [status for status in Status if status not in (Status.DONE, Status.RIGHT, Status.DECLINED)]
+
+Chosen = Annotated[Filter, Depends()]
+
+
+@router.get("/features")
+def on_stacks(view: CurrentView, chosen: Chosen, stack: str = "", offset: Offset = 0) -> Response:
+    db = view.session.db
+    answers, words = probes.current(db), stack.lower().split()
+    wanted = [one for one in view.stacks.values() if _is_meant(one, words) and chosen.wants(answers.get(one.id, {}))]
+    page = paging.of_list(wanted, Window(_STACKS, offset))
+    ids = [one.id for one in page.items]
+    return view.render(
+        "matrix.html",
+        populated=bool(view.stacks),
+        matrix=matrix.probed(db, answers, ids),
+        families=sorted(set(map(matrix.family_of, set().union(*answers.values())))),
+        columns=page.items,
+        window=view.pager(page),
+        pinned=set(db.execute(select(PinRow.stack_id, PinRow.flag).where(PinRow.stack_id.in_(ids))).tuples()),
+        chosen=chosen,
+        searched=stack,
+        statuses=_STATUSES,
+    )
+
+
+@router.get("/features/{name}")
+def evidence(view: CurrentView, name: str, stack: str | None = None, done: str = "") -> Response:
+    db, chosen = view.session.db, view.stack(stack)
+    answers = {stack_id: found[name] for stack_id, found in probes.current(db).items() if name in found}
+    try:
+        feature = features.one(view.session, name)
+    except NotFound:
+        if not answers:
+            raise
+        feature = None  # it was probed by name, or under another watchlist
+    answer = answers.get(chosen.id) if chosen else None
+    elsewhere: dict[str, list[Named]] = {}
+    for stack_id, other in answers.items():
+        if stack_id in view.stacks:
+            elsewhere.setdefault(other.status, []).append(view.stacks[stack_id])
+    return view.render(
+        "feature.html",
+        name=name,
+        feature=feature,
+        stack=chosen,
+        probe=answer and probes.one(db, answer.id),
+        flag=flags.state(db, chosen.id, name, done) if chosen and answer else None,
+        elsewhere=elsewhere,
+    )
+
+
+@router.get("/compiled")
+def compiled(view: CurrentView, chosen: Chosen, toolchain: str = "", offset: Offset = 0) -> Response:
+    known = matrix.toolchains(view.session.db)
+    if toolchain and toolchain not in known:
+        raise NotFound(f"nothing was compiled with {toolchain!r}; {suggest(toolchain, known)}")
+    toolchain = toolchain or next(iter(known), "")
+    page = paging.of_list(known.get(toolchain, []), Window(_RELEASES, offset))
+    found = matrix.compiled(view.session.db, toolchain, page.items)
+    return view.render(
+        "compiled.html",
+        populated=bool(known),
+        toolchains=known,
+        toolchain=toolchain,
+        matrix=found,
+        families=found.families,
+        window=view.pager(page),
+        chosen=chosen,
+        statuses=[status for status in _STATUSES if status != Status.SUPPORTED],
+    )
+
+
+@router.get("/compiled/{number}")
+def compile_evidence(view: CurrentView, number: Id) -> Response:
+    return view.render("compile.html", row=probes.one_compile(view.session.db, number))
+
+
+def _is_meant(stack: Named, words: Sequence[str]) -> bool:
+    return not words or all(word in stack.searchable for word in words)

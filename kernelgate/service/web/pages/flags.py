@@ -1,0 +1,74 @@
+"""A flag's pins and history, which a feature's page and an op's both show, and the forms that change them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form
+from fastapi.responses import Response
+from pydantic import BaseModel, Field
+from sqlalchemy import orm
+
+from kernelgate.flags.file import FlagValue
+from kernelgate.service import pins
+from kernelgate.service.queries.paging import MAX_ID
+from kernelgate.service.records import OpInfo
+from kernelgate.service.store.flags import FlagStore
+from kernelgate.service.store.schema import FlipRow, PinRow
+from kernelgate.service.web.pages.view import CurrentView, redirect
+from kernelgate.service.web.pages.wording import url
+
+router = APIRouter()
+
+_CHANGES = 20
+
+
+@dataclass
+class State:
+    stack_id: str
+    name: str
+    value: FlagValue
+    pins: Sequence[PinRow]
+    changes: Sequence[Sequence[FlipRow]]  # the flips of each run or action, newest first
+    done: str  # the action that the reader has just taken
+
+    def is_pinned(self, bucket: str) -> bool:
+        return any(pin.bucket in (None, bucket) and not pin.lapsed for pin in self.pins)
+
+    @property
+    def undoable(self) -> list[Sequence[FlipRow]]:
+        return [flips for flips in self.changes if pins.net(flips)]
+
+
+def state(db: orm.Session, stack_id: str, name: str, done: str) -> State:
+    store = FlagStore(db, stack_id)
+    changes = [list(flips) for _, flips in groupby(store.history(name), lambda flip: flip.run_id)][::-1]
+    mine = [pin for pin in store.pins() if pin.flag == name]
+    return State(stack_id, name, store.values().get(name, False), mine, changes[:_CHANGES], done)
+
+
+class Change(BaseModel):
+    action: Literal["pin", "unpin", "rollback"]
+    stack: str
+    flag: str
+    value: str = ""
+    bucket: str = ""
+    flip: int | None = Field(default=None, ge=1, le=MAX_ID)
+    who: str = ""
+    why: str = ""
+
+
+@router.post("/flags")
+def change(view: CurrentView, form: Annotated[Change, Form()]) -> Response:
+    session, who, bucket = view.session, view.actor(form.who), form.bucket or None
+    subject = pins.subject(session.db, form.stack, form.flag)
+    match form.action:
+        case "pin":
+            pins.pin(session, form.stack, form.flag, form.value, bucket, who, form.why)
+        case "unpin":
+            pins.unpin(session, form.stack, form.flag, bucket, who, form.why)
+        case "rollback":
+            pins.rollback(session, form.stack, form.flag, form.flip, who, form.why)
+    page = "ops" if isinstance(subject, OpInfo) else "features"
+    return redirect(url(page, subject.name, stack=form.stack, done=form.action))

@@ -1,0 +1,134 @@
+"""Ops, one op, and the stack's own benchmarks."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+from markupsafe import Markup
+
+from kernelgate.flags.overrides import BASELINE
+from kernelgate.service import pins
+from kernelgate.service.errors import NotFound, suggest
+from kernelgate.service.queries import op_page, paging
+from kernelgate.service.queries.op_page import CEILINGS, Case, Point, Work
+from kernelgate.service.queries.paging import Window
+from kernelgate.service.records import OpInfo
+from kernelgate.service.store.flags import FlagStore
+from kernelgate.service.web.pages import charts, flags, named, wording
+from kernelgate.service.web.pages.charts import Mark
+from kernelgate.service.web.pages.named import Named
+from kernelgate.service.web.pages.view import CurrentView, Offset, View
+
+router = APIRouter()
+
+_OPS = 10  # to a page
+_HISTORY = 12  # stacks
+
+
+@router.get("/ops")
+def ops(view: CurrentView, stack: str | None = None, offset: Offset = 0) -> Response:
+    db = view.session.db
+    if (chosen := view.stack(stack)) is None:
+        return view.render("ops.html", stacks=[])
+    catalogue = FlagStore(db, chosen.id).catalogue()
+    page = paging.of_list(sorted(catalogue.ops, key=lambda op: op.name), Window(_OPS, offset))
+    standings = op_page.standings(db, chosen.id, catalogue, page.items)
+    return view.render(
+        "ops.html", stack=chosen, stacks=view.stacks.values(), standings=standings, window=view.pager(page)
+    )
+
+
+@router.get("/ops/{name}")
+def op(view: CurrentView, name: str, stack: str | None = None, case: str = "", done: str = "") -> Response:
+    db = view.session.db
+    if (chosen := view.stack(stack)) is None:
+        raise NotFound(f"no op is named {name!r}, since no stack has been checked yet")
+    catalogue = FlagStore(db, chosen.id).catalogue()
+    if not isinstance(info := pins.subject(db, chosen.id, name), OpInfo):
+        raise NotFound(f"{name} is a feature, not an op")
+    [standing] = op_page.standings(db, chosen.id, catalogue, [info])
+    op_page.add_work(db, standing.cases)
+    ceilings, variants = op_page.ceilings(db, chosen.id), [variant.name for variant in info.variants]
+    kinds = {kind for one in standing.cases for kind in one.work}
+    followed = next((one for one in standing.cases if one.label == case), next(iter(standing.cases), None))
+    points = op_page.history(db, _like(view, chosen), info.name, followed) if followed else []
+    ranked = sorted(standing.cases, key=lambda one: max(speed.speedup for speed in one.speeds.values()))
+    return view.render(
+        "op.html",
+        stack=chosen,
+        stacks=view.stacks.values(),
+        known=view.stacks,
+        standing=standing,
+        variants=variants,
+        places={one.label: place for place, one in enumerate(ranked)},
+        ceilings=ceilings,
+        kinds=kinds,
+        lacking=[CEILINGS[kind] for kind in sorted(kinds - ceilings.keys())],
+        case=followed,
+        points=points,
+        charts={
+            "speedups": _speedups(ranked, variants),
+            "shares": _shares(ranked, variants, ceilings),
+            "history": _history(view, "The case's time on each stack", points, [BASELINE, *variants], variants),
+        },
+        flag=flags.state(db, chosen.id, info.name, done),
+    )
+
+
+@router.get("/benchmarks")
+def benchmarks(view: CurrentView, device: str = "") -> Response:
+    db, devices = view.session.db, {stack.device: stack for stack in reversed(view.stacks.values())}
+    if device and device not in devices:
+        raise NotFound(f"no stack has the device {device!r}; {suggest(device, devices)}")
+    chosen, found = devices[device] if device else view.stack(None), []
+    for (name, case), points in (op_page.stack_benchmarks(db, _like(view, chosen)) if chosen else {}).items():
+        shown = next((point for point in reversed(points) if chosen and point.stack_id == chosen.id), points[-1])
+        names, timing = list(shown.times), next(iter(shown.speeds.values())).timing_id
+        chart = _history(view, f"{name} on each stack", points, names, names[::-1]) if len(points) > 1 else None
+        about = {"name": name, "case": case, "points": points, "shown": shown, "names": names, "chart": chart}
+        found.append(about | {"work": op_page.work_of(db, [timing])[timing]})
+    return view.render("benchmarks.html", stack=chosen, devices=sorted(devices), known=view.stacks, benchmarks=found)
+
+
+def _like(view: View, stack: Named) -> list[str]:
+    """It, and the stacks that were last seen on the same kind of device. Only their times can be compared."""
+    device = stack.device, stack.description.get("size")
+    alike = [one for one in view.stacks.values() if (one.device, one.description.get("size")) == device]
+    return [one.id for one in sorted(alike, key=lambda one: (one is stack, one.last_seen))[-_HISTORY:]]
+
+
+def _speedups(cases: Sequence[Case], variants: Sequence[str]) -> Markup:
+    def mark(place: int, case: Case, name: str) -> Mark:
+        speed = case.speeds[name]
+        words = f"{name} on {case.label}: {speed.speedup:.3f}× ({speed.low:.3f} to {speed.high:.3f})"
+        return Mark(place, speed.speedup, words, (speed.low, speed.high), name != case.choice, f"#case-{place}")
+
+    series = {name: [mark(*pair, name) for pair in enumerate(cases) if name in pair[1].speeds] for name in variants}
+    return charts.draw("Each case's speedup over the baseline", series, variants, lambda y: f"{y:g}×", rule=1)
+
+
+def _shares(cases: Sequence[Case], variants: Sequence[str], ceilings: Work) -> Markup:
+    series: dict[str, list[Mark]] = {}
+    for place, case in enumerate(cases):
+        if (base := case.share(case.baseline_microseconds, ceilings)) is None:
+            continue
+        link = f"#case-{place}"
+        series.setdefault(BASELINE, []).append(Mark(place, base, f"baseline on {case.label}: {base:.0%}", link=link))
+        if (speed := case.speeds.get(case.choice)) and (share := case.share(speed.microseconds, ceilings)):
+            interval = share * speed.low / speed.speedup, share * speed.high / speed.speedup
+            mark = Mark(place, share, f"{case.choice} on {case.label}: {share:.0%}", interval, link=link)
+            series.setdefault(case.choice, []).append(mark)
+    return charts.draw("Each case's share of the ceiling", series, variants, wording.percent, rule=1)
+
+
+def _history(view: View, title: str, points: Sequence[Point], names: Sequence[str], coloured: Sequence[str]) -> Markup:
+    stacks = [view.stacks[point.stack_id] for point in points]
+    series: dict[str, list[Mark]] = {name: [] for name in names}
+    for place, (point, stack) in enumerate(zip(points, stacks, strict=True)):
+        for name, time in point.times.items():
+            words = f"{name} on {stack.software}: {wording.duration(time)}"
+            speed, is_idle = point.speeds.get(name), point.choice not in (None, name)
+            interval = (time * speed.speedup / speed.high, time * speed.speedup / speed.low) if speed else None
+            series.setdefault(name, []).append(Mark(place, time, words, interval, is_idle))
+    flips = [place for place, point in enumerate(points) if point.flipped_from]
+    return charts.draw(title, series, coloured, wording.duration, ticks=named.ticks(stacks), flips=flips)

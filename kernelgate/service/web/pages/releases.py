@@ -1,0 +1,102 @@
+"""Sources, their releases, and the verdicts on them."""
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from kernelgate.service.errors import BadInput
+from kernelgate.service.queries import paging, releases, sources, verdicts
+from kernelgate.service.queries.paging import Window
+from kernelgate.service.queries.verdicts import Verdict
+from kernelgate.service.running.requests import RunRequest, release_of
+from kernelgate.service.web.deps import Id
+from kernelgate.service.web.pages.view import CurrentView, Offset, View
+
+router = APIRouter()
+
+_NEWEST = Window(limit=6)
+_MOST_NAMES = 400  # of one family
+
+
+@router.get("/releases")
+def all_sources(view: CurrentView) -> Response:
+    session = view.session
+    tried = verdicts.page(session.db, _NEWEST).items
+    return view.render(
+        "sources.html", sources=sources.every(session), tried=tried, newest=releases.page(session, _NEWEST).items
+    )
+
+
+@router.get("/releases/{source}")
+def of_source(view: CurrentView, source: str, channel: str = "", offset: Offset = 0) -> Response:
+    session = view.session
+    page = releases.page(session, Window(paging.DEFAULT_LIMIT, offset), source=source, channel=channel or None)
+    tried = {verdict.candidate: verdict for verdict in reversed(verdicts.page(session.db, Window(200)).items)}
+    return view.render(
+        "source.html", source=sources.one(session, source), window=view.pager(page), channel=channel, tried=tried
+    )
+
+
+@router.get("/releases/{source}/{version}")
+def release(view: CurrentView, source: str, version: str) -> Response:
+    session, watchlist = view.session, view.session.watchlist
+    found = releases.one(session, source, version)
+    diff, stack = releases.diff(session, source, version), view.stack(None)
+    whole = [one for one in found.verdicts if stack and stack.id in one.against and not one.ops]
+    shown = next(iter(whole or found.verdicts), None)
+    installable = _with_wheel(view, found.package, found.version, source) or source
+    watched = {
+        name: diff.has[feature.symbol]
+        for name, feature in watchlist.features.items()
+        if diff
+        and feature.symbol in diff.has
+        and feature.source
+        and watchlist.package_of(feature.source) == diff.package
+    }
+    return view.render(
+        "release.html",
+        release=found,
+        diff=diff,
+        watched=watched,
+        verdict=shown and verdicts.one(session.db, shown.id),
+        installable=installable,
+        obstacle=_obstacle(view, installable, found.version),
+        most=_MOST_NAMES,
+        known=view.stacks,
+    )
+
+
+@router.get("/verdicts/{number}")
+def verdict(view: CurrentView, number: Id) -> Response:
+    found = verdicts.one(view.session.db, number)
+    package, _, version = found.candidate.partition("==")
+    source = _with_wheel(view, package, version)
+    return view.render("verdict.html", verdict=found, source=source, release=version, known=view.stacks)
+
+
+def page_of(view: View, verdict: Verdict) -> tuple[str | int, ...]:
+    """Its release's page, which has more to say, if there is one that shows this verdict."""
+    package, _, version = verdict.candidate.partition("==")
+    source, stack = _with_wheel(view, package, version), view.stack(None)
+    is_shown = stack and stack.id in verdict.against
+    return ("releases", source, version) if source and is_shown else ("verdicts", verdict.id)
+
+
+def _obstacle(view: View, source: str, version: str) -> str | None:
+    try:
+        release_of(view.session, RunRequest(command="try", source=source, version=version))
+    except BadInput as error:
+        return str(error)
+    return None
+
+
+def _with_wheel(view: View, package: str, version: str, preferred: str = "") -> str | None:
+    """A source that this release can be installed from."""
+    watchlist = view.session.watchlist
+    having = [
+        name
+        for name, listed in releases.listed(view.session).items()
+        if watchlist.sources[name].kind in ("index", "folder")
+        and watchlist.package_of(name) == package
+        and any(one.version == version and one.live for one in listed)
+    ]
+    return preferred if preferred in having else next(iter(having), None)

@@ -1,0 +1,46 @@
+"""Runs and schedules, and the forms that start and cancel a run."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Form
+from fastapi.responses import Response
+
+from kernelgate.service.queries import runs
+from kernelgate.service.queries.paging import Window
+from kernelgate.service.running.requests import RunRequest
+from kernelgate.service.web.deps import Id
+from kernelgate.service.web.pages.view import ACTIVE, CurrentView, Offset, redirect
+from kernelgate.service.web.pages.wording import url
+
+router = APIRouter()
+
+_RUNS, _LINES = 20, 500  # to a page
+
+Field = Annotated[str, Form()]
+
+
+@router.get("/runs")
+def all_runs(view: CurrentView, offset: Offset = 0) -> Response:
+    page = runs.page(view.session.db, Window(_RUNS, offset))
+    return view.render("runs.html", window=view.pager(page), schedules=view.service.schedules(view.session))
+
+
+@router.get("/runs/{number}")
+def run(view: CurrentView, number: Id, offset: Offset | None = None) -> Response:
+    db = view.session.db
+    found = runs.one(db, number)
+    if offset is None:
+        offset = max(0, runs.logs(db, number, Window(limit=1)).total - _LINES)
+    log = view.pager(runs.logs(db, number, Window(_LINES, offset)))
+    return view.render("run.html", run=found, is_active=found.status in ACTIVE, window=log)
+
+
+@router.post("/runs")
+def start(view: CurrentView, request: Annotated[RunRequest, Form()]) -> Response:
+    return redirect(url("runs", view.service.submit(view.session, request, view.who, "from the dashboard").id))
+
+
+@router.post("/runs/{number}/cancel")
+def cancel(view: CurrentView, number: Id, who: Field = "", why: Field = "") -> Response:
+    view.service.cancel(view.session, number, view.actor(who), why)
+    return redirect(url("runs", number))

@@ -1,0 +1,35 @@
+"""The stacks that have been seen."""
+
+from collections import Counter
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from kernelgate.service import pins
+from kernelgate.service.queries import overview, paging, probes, stacks
+from kernelgate.service.queries.paging import Window
+from kernelgate.service.web.pages.view import CurrentView, Offset
+
+router = APIRouter()
+
+
+@router.get("/stacks")
+def all_stacks(view: CurrentView, offset: Offset = 0) -> Response:
+    page = paging.of_list(list(view.stacks.values()), Window(paging.DEFAULT_LIMIT, offset))
+    answers = probes.current(view.session.db)
+    counts = {one.id: Counter(answer.status for answer in answers.get(one.id, {}).values()) for one in page.items}
+    return view.render("stacks.html", window=view.pager(page), counts=counts)
+
+
+@router.get("/stacks/{stack_id}")
+def stack(view: CurrentView, stack_id: str) -> Response:
+    db = view.session.db
+    found = stacks.one(db, view.service.own_stacks, stack_id)
+    return view.render(
+        "stack.html",
+        stack=view.stacks[found.id],
+        detail=found,
+        counts=Counter(answer.status for answer in probes.current(db).get(found.id, {}).values()),
+        mismatches=overview.mismatches(db, found.id),
+        pins=pins.pins(db, found.id),
+    )

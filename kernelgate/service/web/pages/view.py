@@ -1,0 +1,134 @@
+"""What every page has: its frame, its template, its stacks, its pager, and a page for when it fails."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import jinja2
+from fastapi import Depends, Query, Request
+from fastapi.responses import HTMLResponse, RedirectResponse
+from sqlalchemy import select
+
+import kernelgate
+from kernelgate.service.queries import stacks
+from kernelgate.service.queries.paging import MAX_ID, Page, Window
+from kernelgate.service.store import pinning
+from kernelgate.service.store.schema import RunRow, now
+from kernelgate.service.upgrades import verdict_text
+from kernelgate.service.web import safety
+from kernelgate.service.web.deps import CurrentService, CurrentSession, Who
+from kernelgate.service.web.pages import charts, named, wording
+from kernelgate.service.web.pages.named import Named
+
+ACTIVE = ("running", "queued")
+_HERE = Path(__file__).parent
+_SECTIONS = ("Features", "Ops", "Releases", "Benchmarks", "Stacks", "Runs")
+
+Offset = Annotated[int, Query(ge=0, le=MAX_ID)]
+
+
+class Pager(NamedTuple):
+    items: list[Any]
+    start: int
+    end: int
+    total: int
+    previous: str | None
+    next: str | None
+
+
+@dataclass
+class View:
+    request: Request
+    service: CurrentService
+    session: CurrentSession
+    who: Who
+
+    def __post_init__(self) -> None:
+        # Read before all else, so that a page that says no run is active has the last run's results.
+        query = select(RunRow.id, RunRow.status).where(RunRow.status.in_(ACTIVE))
+        self.active = self.session.db.execute(query.order_by(RunRow.status.desc(), RunRow.id).limit(1)).first()
+
+    @property
+    def path(self) -> str:
+        return str(self.request.scope["path"])
+
+    @property
+    def signed_in(self) -> bool:
+        return safety.needs_token(self.request)
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, Named]:
+        """This machine's first, and candidates last."""
+        return named.name_all(stacks.page(self.session.db, self.service.own_stacks, Window(MAX_ID)).items)
+
+    def stack(self, stack_id: str | None) -> Named | None:
+        if stack_id:
+            return self.stacks[stacks.known(self.session.db, stack_id)]
+        installed = [stack for stack in self.stacks.values() if not stack.candidate]
+        with_gpu = (stack for stack in installed if "gpu" in stack.description)
+        return next(with_gpu, None) or next(iter(self.stacks.values()), None)
+
+    def actor(self, given: str) -> str:
+        """Nobody who has signed in can give another name."""
+        return self.who if self.signed_in else given
+
+    def pager(self, page: Page[Any]) -> Pager:
+        def at(offset: int) -> str:
+            return f"?{self.request.url.include_query_params(offset=offset).query}"
+
+        end = page.offset + len(page.items)
+        previous = at(max(0, min(page.offset, page.total) - page.limit)) if page.offset else None
+        return Pager(page.items, page.offset, end, page.total, previous, at(end) if end < page.total else None)
+
+    def render(self, template: str, **context: Any) -> HTMLResponse:
+        return render(template, frame=self, **context)
+
+
+CurrentView = Annotated[View, Depends()]
+
+
+def render(template: str, code: int = 200, **context: Any) -> HTMLResponse:
+    text = _environment().get_template(template).render(code=code, **context)
+    return HTMLResponse(text.encode(errors="replace"), code)  # JSON from an upstream can hold half a surrogate pair
+
+
+def redirect(address: str) -> RedirectResponse:
+    return RedirectResponse(address, 303)
+
+
+def error_page(code: int, message: str) -> HTMLResponse:
+    return render("error.html", code, message=message)
+
+
+@functools.cache
+def _static(name: str) -> str:
+    return f"/static/{name}?v={hashlib.sha256((_HERE / 'static' / name).read_bytes()).hexdigest()[:8]}"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    names = ("ago", "badge", "day", "duration", "micro", "minute", "of", "percent", "quoted", "rate", "times")
+    environment.filters |= {name: getattr(wording, name) for name in (*names, "gained", "outcome")}
+    environment.filters |= {"json": functools.partial(json.dumps, ensure_ascii=False), "word": pinning.word}
+    environment.tests["web"] = wording.is_web
+    environment.globals |= {
+        "colour": charts.colour,
+        "command": wording.command,
+        "now": now,
+        "sections": [("Home", "/"), *((name, f"/{name.lower()}") for name in _SECTIONS)],
+        "static": _static,
+        "url": wording.url,
+        "verdict_text": verdict_text,
+        "version": kernelgate.__version__,
+    }
+    return environment

@@ -1,0 +1,131 @@
+"""How times, figures, statuses and addresses are written on a page."""
+
+import functools
+import re
+import shlex
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from urllib.parse import quote, urlencode
+
+from markupsafe import Markup
+
+from kernelgate.service.queries.overview import Gain
+from kernelgate.service.queries.verdicts import Verdict, VerdictDetail
+from kernelgate.service.store.schema import now
+from kernelgate.service.upgrades.attempt import TRIED
+from kernelgate.service.upgrades.verdict import CHANGES
+from kernelgate.status import Status
+
+# A tone, which is a CSS class, and a sign, so that nothing is told by colour alone.
+_LOOKS = {
+    ("good", "✓"): "supported right done safe healthy on",
+    ("good", "+"): "gained fixed landed",
+    ("good", "↑"): "faster",
+    ("info", "◐"): "compiles",
+    ("info", "○"): "declared queued",
+    ("info", "▸"): "running",
+    ("warn", "≈"): "emulated",
+    ("warn", "⊘"): "unsupported",
+    ("warn", "!"): "stale interrupted unfinished yanked withdrawn",
+    ("bad", "✕"): "wrong crashed timeout failed failing broken lost regression",
+    ("bad", "↓"): "slower",
+    ("plain", "?"): "unknown unanswered untried deferred",
+}
+_LOOK_OF = {name: look for look, names in _LOOKS.items() for name in names.split()}
+_SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
+
+
+def look(status: str) -> tuple[str, str]:
+    return _LOOK_OF.get(status, ("plain", "·"))
+
+
+@functools.lru_cache(maxsize=128)
+def badge(status: str, words: str = "") -> Markup:
+    """Not a macro, since a matrix has thousands."""
+    template = Markup('<span class="badge {}"><span aria-hidden="true">{} </span>{}</span>')
+    return template.format(*look(status), words or status)
+
+
+def url(*parts: str | int, **query: str | int | None) -> str:
+    given = {name: value for name, value in query.items() if value is not None}
+    return "/" + "/".join(map(quoted, parts)) + (f"?{urlencode(given)}" if given else "")
+
+
+@functools.lru_cache(maxsize=1024)
+def quoted(part: str | int) -> str:
+    return quote(str(part), safe="")
+
+
+def is_web(address: object) -> bool:
+    return isinstance(address, str) and re.match(r"https?://", address, re.IGNORECASE) is not None
+
+
+def command(*words: str) -> str:
+    return shlex.join(["kernelgate", *words])
+
+
+def outcome(verdict: Verdict) -> str:
+    """`safe` only if everything was compared, and nothing got worse."""
+    if verdict.status != TRIED:
+        return verdict.status
+    if verdict.regression:
+        return "regression"
+    is_empty = isinstance(verdict, VerdictDetail) and not any(verdict.details[kind] for kind in (*CHANGES, "same"))
+    return "safe" if verdict.complete and not verdict.ops and not is_empty else "unfinished"
+
+
+def gained(gains: Sequence[Gain]) -> str:
+    nouns = {"gained": "new feature", "fixed": "fixed variant", "faster": "faster op", "declared": "new name"}
+    counts = {noun: len({gain.subject for gain in gains if gain.kind == kind}) for kind, noun in nouns.items()}
+    parts = [of(count, noun) for noun, count in counts.items() if count]
+    compiled = len({gain.subject for gain in gains if gain.kind == Status.COMPILES})
+    return ", ".join([*parts, *([f"{compiled} compiled, not run"] if compiled else [])])
+
+
+def of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def ago(time: datetime) -> str:
+    seconds = (now() - time).total_seconds()
+    if abs(seconds) > 45 * 86400:
+        return day(time)
+    for size, unit in _SPANS:
+        if abs(seconds) >= size:
+            span = of(round(abs(seconds) / size), unit)
+            return f"{span} ago" if seconds > 0 else f"in {span}"
+    return "just now" if seconds >= 0 else "in under a minute"
+
+
+def day(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d}"
+
+
+def minute(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M}"
+
+
+def micro(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:,.1f}"
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    if microseconds >= 60e6:
+        return "{:.0f} min {:.0f} s".format(*divmod(microseconds // 1e6, 60))
+    size, unit = next(pair for pair in ((1e6, "s"), (1e3, "ms"), (0, "µs")) if microseconds >= pair[0])
+    return f"{float(f'{microseconds / (size or 1):.3g}'):g} {unit}"
+
+
+def rate(per_microsecond: float, kind: str) -> str:
+    value, unit = (per_microsecond / 1e3, "GB/s") if kind == "bytes" else (per_microsecond / 1e6, "TFLOP/s")
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def times(speedup: float) -> str:
+    return f"{speedup:.2f}×"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
