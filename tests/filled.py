@@ -1,20 +1,29 @@
-"""A made-up store, shaped as a year of use would leave it. Its figures are no measurements."""
+"""A made-up store, shaped as a year of use would leave it, and a server on it. Its figures are no measurements."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
+import os
 import random
+import threading
 from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
+import httpx
+import uvicorn
 import yaml
 from sqlalchemy import insert
 
 from kernelgate.service import pairing, watchlist
 from kernelgate.service.records import Catalogue
+from kernelgate.service.running.service import Service
 from kernelgate.service.store import database, schema, sources
 from kernelgate.service.upgrades.verdict import Finding, Verdict
+from kernelgate.service.web import server
+from kernelgate.service.web.app import create_app
 
 HOSTILE = "<script>alert(1)</script> & ]]> \x1b[31m"
 OPS = {"kernelgate.softmax": {"one_pass": 1.9, "cluster": 1.3}, "kernelgate.matmul": {"persistent_tma": 1.04}}
@@ -76,6 +85,7 @@ class _Filler:
         self.watchlist, self.now, self.rng = watched, schema.now(), random.Random(0)
         self.rows = defaultdict(list)
         self.features = {name: feature for name, feature in watched.features.items() if "*" not in name}
+        self.features["tma.swizzle_96b"] = watched.features["tma.swizzle_*"]
 
     def add(self, table, **row):
         rows = self.rows[table]
@@ -246,3 +256,26 @@ class _Filler:
                 about = {"toolchain": toolchain, "release": release, "loaded": {toolchain: release}, "arch": arch}
                 fields = {"name": name, "version": "v1", "status": status, "reason": "(compiled, not run)"}
                 self.add("compiles", run_id=1, output="", at=self.now, **about, **fields)
+
+
+@contextlib.contextmanager
+def client_of(service, token=None):
+    """A client of the real web server, in this process. The service isn't started, so it runs nothing."""
+    with server.listen("127.0.0.1", 0, token) as listener:
+        running = uvicorn.Server(uvicorn.Config(create_app(service, token), log_level="error", proxy_headers=False))
+        (thread := threading.Thread(target=running.run, args=([listener],))).start()
+        try:
+            with httpx.Client(base_url=server.address_of(listener), timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            running.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def service_on(home, **sizes):
+    """A service on a newly filled store, whose own stack is the first."""
+    path = fill(home, **sizes)
+    with mock.patch.dict(os.environ, KERNELGATE_HOME=str(home)), contextlib.closing(Service(path)) as service:
+        service.own_stacks = [stack_id(0), "s1-the-cpu"]
+        yield service

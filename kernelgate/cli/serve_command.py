@@ -26,14 +26,18 @@ def serve(
     watchlist: Watchlist = None,
 ) -> None:
     """Run the schedules, and serve the dashboard, the REST API and OFREP."""
-    from kernelgate.service.running.service import Service
-    from kernelgate.service.session import Options
-    from kernelgate.service.web import app, server
+    from kernelgate.service.web import server
 
     # Taken out of the environment, which the candidate releases that are tried would inherit.
     token = server.check_token(os.environ.pop("KERNELGATE_TOKEN", ""))
+    listener = server.listen(host, port, token)  # before the slow imports, so that a refusal comes at once
+
+    from kernelgate.service.running.service import Service
+    from kernelgate.service.session import Options
+    from kernelgate.service.web import app
+
     options = Options(python, (), find_links or (), offline)
-    with server.listen(host, port, token) as listener, contextlib.closing(Service(watchlist, options)) as service:
+    with listener, contextlib.closing(Service(watchlist, options)) as service:
         application = app.create_app(service, token)
 
         def ready() -> None:

@@ -97,11 +97,12 @@ def full_name(name: str, values: Mapping[str, FlagValue]) -> str:
     """An op's short name serves where it is unambiguous."""
     if name in values:
         return name
-    ops = overrides.matching(name, (flag for flag, value in values.items() if isinstance(value, dict)))
+    known = [flag for flag, value in values.items() if isinstance(value, dict)]
+    ops = overrides.matching(name, known)
     if len(ops) > 1:
         raise NotFound(f"{name} may mean {' or '.join(ops)}; give the full name")
     if not ops:
-        hint = suggest(name, values) if values else "there are none until a check has run"
+        hint = suggest(name, [*values, *map(overrides.short_name, known)]) if values else "no check has set any yet"
         raise NotFound(f"no flag is named {name!r}; {hint}")
     return ops[0]
 

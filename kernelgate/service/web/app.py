@@ -60,6 +60,10 @@ async def _reply_to(request: Request, error: Exception) -> Response:
     elif isinstance(error, exc.SQLAlchemyError):
         _log.error("The database can't be used: %s", getattr(error, "orig", error))
         status, message = 503, "the database can't be used; the service's log has the cause"
+    if errors.is_page(request.scope["path"]):
+        response = pages.error_page(status, message)
+        response.headers.update(headers)
+        return response
     return errors.reply(request.scope["path"], status, message, headers, getattr(error, "ofrep_code", None))
 
 

@@ -18,6 +18,10 @@ class Error(BaseModel):
     message: str = Field(description="The cause, for a person to read.")
 
 
+# For a route whose own reply isn't JSON.
+DOCUMENTED = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}}
+
+
 def is_page(path: str) -> bool:
     """Whether a person with a browser is what asks for this."""
     return path.split("/")[1:2] not in (["api"], ["ofrep"], ["openapi.json"], ["metrics"], ["feed.atom"], ["healthz"])

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from kernelgate.service.queries import notices
 from kernelgate.service.web.deps import CurrentSession
+from kernelgate.service.web.errors import DOCUMENTED
 
 router = APIRouter(tags=["service"])
 
@@ -16,7 +17,7 @@ _ATOM = "application/atom+xml"
 _NOT_XML = re.compile("[^\t\n\r\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-@router.get("/feed.atom", response_class=Response, responses={200: {"content": {_ATOM: {}}}})
+@router.get("/feed.atom", response_class=Response, responses={200: {"content": {_ATOM: {}}}, "4XX": DOCUMENTED})
 def feed(request: Request, session: CurrentSession) -> Response:
     """The latest notices, as Atom."""
     found, base = notices.page(session.db).items, str(request.base_url)

@@ -22,6 +22,7 @@ from kernelgate.service.queries import flags, sources, stacks
 from kernelgate.service.running.service import Service
 from kernelgate.service.store.schema import DeliveryRow, PinRow, RunRow, StackRow
 from kernelgate.service.web.deps import CurrentService
+from kernelgate.service.web.errors import DOCUMENTED
 
 router = APIRouter(tags=["service"])
 
@@ -47,7 +48,7 @@ def health(service: CurrentService, response: Response) -> Health:
     return Health(status="ok" if well else "unhealthy")
 
 
-@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}, "4XX": DOCUMENTED})
 def metrics(request: Request) -> Response:
     """For Prometheus."""
     text = prometheus.generate_latest(request.app.state.registry)

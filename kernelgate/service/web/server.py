@@ -1,6 +1,5 @@
 """Listening, until a signal says to stop."""
 
-import contextlib
 import signal
 import socket
 from collections.abc import Callable
@@ -65,5 +64,4 @@ def serve(app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> N
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     ready()
-    with contextlib.closing(listener):
-        server.run([listener])
+    server.run([listener])
