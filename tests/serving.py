@@ -10,7 +10,7 @@ import tempfile
 import time
 
 
-def until(condition, seconds=240):
+def until(condition, seconds=120):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -65,3 +65,25 @@ def let_pass(home, **span):
         for table, column in db.execute(columns).fetchall():
             moved = f"""datetime(substr("{column}", 1, 19), '-{amount} {unit}') || substr("{column}", 20)"""
             db.execute(f'UPDATE "{table}" SET "{column}" = {moved}')
+
+
+@contextlib.contextmanager
+def started(project, monkeypatch):
+    """The service without its web server, in this process."""
+    from kernelgate.service.running.service import Service
+
+    for name, value in project.environment.items():
+        monkeypatch.setenv(name, value)
+    with contextlib.closing(Service(project.folder / "watchlist.yaml")) as service:
+        service.start()
+        yield service
+
+
+def ended(home, count):
+    """All the runs, once there are this many and none is queued or running."""
+
+    def found():
+        runs = stored(home, "SELECT * FROM runs ORDER BY id")
+        return len(runs) >= count and all(run["finished"] for run in runs) and runs
+
+    return until(found)

@@ -29,6 +29,7 @@ class Target:
     modules: list[str] = field(default_factory=list)  # the watchlist's, less those that can't be imported
     unimportable: dict[str, Result] = field(default_factory=dict)
     libraries: Entry = field(default_factory=dict)  # what loaded, as the child reported it
+    asked: set[str] = field(default_factory=set)  # the features that this run has probed
     unusable: str = ""  # why torch can't run here
 
     @property

@@ -1,9 +1,10 @@
-"""Noticing that the watchlist or the installed stack has changed. Each look costs a few `stat` calls, as a rule."""
+"""Noticing that the watchlist or the installed stack has changed. Most looks start no process."""
 
 import logging
+import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelgate.service import survey, watchlist
@@ -14,26 +15,31 @@ from kernelgate.service.session import Session
 _log = logging.getLogger("kernelgate")
 _SURVEY_SECONDS = 900  # a new driver or GPU changes none of the environment's files
 _BROKEN_SECONDS = 30  # the cure may lie in another file
+_BROKEN = "broken"
 
 
-class _Files:
-    """A change counts once it has stood for two looks, since an editor or an installer may be halfway through."""
+class _Change:
+    """One counts once it has stood for a while, since an editor or an installer may be halfway through."""
 
-    def __init__(self, paths: Iterable[Path | str]) -> None:
-        self._paths = list(paths)
-        self._taken = self._last = self._stamps()
-        self._at = time.monotonic()
+    def __init__(self, stamp: Callable[[], object], quiet_seconds: float) -> None:
+        self._stamp, self._quiet = stamp, quiet_seconds
+        self.take()
 
-    def is_due(self, seconds: float) -> bool:
-        before, self._last = self._last, self._stamps()
-        return self._last == before and (self._last != self._taken or time.monotonic() - self._at > seconds)
+    def take(self) -> None:
+        self._last, self._at, self.pending = self._stamp(), time.monotonic(), False
 
-    @property
-    def changing(self) -> bool:
-        return self._last != self._taken
+    def is_due(self, anyway_seconds: float) -> bool:
+        if (stamp := self._stamp()) != self._last:
+            self._last, self._at, self.pending = stamp, time.monotonic(), True
+        return time.monotonic() - self._at > (self._quiet if self.pending else anyway_seconds)
 
-    def _stamps(self) -> list[object]:
-        return [_stamp(Path(path)) for path in self._paths]
+
+def _packages(folder: str) -> object:
+    """Not the folder's own time, which any file that is written there moves."""
+    try:
+        return {(entry.name, entry.inode()) for entry in os.scandir(folder) if entry.name.endswith("-info")}
+    except OSError:
+        return None
 
 
 def _stamp(path: Path) -> object:
@@ -48,12 +54,12 @@ class WatchlistWatch:
     def __init__(self, given: Path | None) -> None:
         self.loaded = watchlist.find(given)
         self.error: str | None = None
-        self._file = _Files([self.loaded.path])
+        self._change = _Change(lambda: _stamp(self.loaded.path), 0.5)
 
     def look(self) -> None:
-        if not self._file.is_due(_BROKEN_SECONDS if self.error else _SURVEY_SECONDS):
+        if not self._change.is_due(_BROKEN_SECONDS if self.error else math.inf):
             return
-        self._file = _Files([self.loaded.path])
+        self._change.take()
         try:
             self.loaded, self.error = self.loaded._replace(watchlist=watchlist.load(self.loaded.path)), None
         except BadInput as error:
@@ -65,27 +71,28 @@ class WatchlistWatch:
 class StackWatch:
     def __init__(self) -> None:
         self.ids: list[str] = []
-        self.mark = ""
+        self.mark = ""  # of the stacks and of every package, since evidence can depend on any
         self._folders: list[str] = []
-        self._files: _Files | None = None
+        self._change = _Change(lambda: [_packages(folder) for folder in self._folders], 5)
         self._python: str | None = None
-        self._broken = False
 
     @property
     def changing(self) -> bool:
-        return bool(self._files and self._files.changing)
+        return self._change.pending
 
     def look(self, session: Session) -> None:
-        due = not self._files or self._files.is_due(_BROKEN_SECONDS if self._broken else _SURVEY_SECONDS)
-        if not due and session.watchlist.python == self._python:
+        due = self._change.is_due(_BROKEN_SECONDS if self.mark == _BROKEN else _SURVEY_SECONDS)
+        if self.mark and not due and session.watchlist.python == self._python:
             return
-        self._python, self._files = session.watchlist.python, _Files(self._folders)
+        self._python = session.watchlist.python
+        self._change.take()
         try:
             environment = session.installed.environment
             folders = [*environment.folders, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
             if folders != self._folders:
-                self._folders, self._files = folders, _Files(folders)
+                self._folders = folders
+                self._change.take()
             self.ids = [stack.id for stack in survey.stacks(session, session.installed)]
-            self.mark, self._broken = schedules.mark_of([self.ids, environment.packages]), False
-        except KernelgateError:
-            self.mark, self._broken = "broken", True  # the check that this sets off shows why
+            self.mark = schedules.mark_of([self.ids, environment.packages])
+        except (KernelgateError, OSError):
+            self.mark = _BROKEN  # the check that this sets off shows why

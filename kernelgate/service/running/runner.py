@@ -7,8 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Orders(NamedTuple):
     scratch: Path
 
 
-def run_next(session: Session, stopping: threading.Event) -> bool:
+def run_next(session: Session, must_stop: Callable[[], bool]) -> bool:
     """Says whether there was one."""
     db = session.db
     run_id = db.scalar(select(RunRow.id).filter_by(status=runs.QUEUED).order_by(RunRow.id).limit(1))
@@ -48,7 +48,7 @@ def run_next(session: Session, stopping: threading.Event) -> bool:
             return True
         # The process records how its run ended. These count only if it couldn't.
         try:
-            code = _supervise(session, run_id, stopping)
+            code = _supervise(session, run_id, must_stop)
         except OSError as error:
             runs.end(db, run_id, runs.FAILED, error=f"its process can't be started: {error}")
         else:
@@ -57,7 +57,7 @@ def run_next(session: Session, stopping: threading.Event) -> bool:
     return True
 
 
-def _supervise(session: Session, run_id: int, stopping: threading.Event) -> int:
+def _supervise(session: Session, run_id: int, must_stop: Callable[[], bool]) -> int:
     with (
         tempfile.TemporaryDirectory(prefix="kernelgate-", ignore_cleanup_errors=True) as scratch,
         subprocess.Popen(
@@ -69,7 +69,7 @@ def _supervise(session: Session, run_id: int, stopping: threading.Event) -> int:
             orders = pickle.dumps(Orders(run_id, session.home, session.loaded, session.options, Path(scratch)))
             with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as stream:
                 stream.write(orders)
-            while process.poll() is None and not stopping.is_set() and not _is_cancelled(session, run_id):
+            while process.poll() is None and not must_stop() and not _is_cancelled(session, run_id):
                 time.sleep(0.25)
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

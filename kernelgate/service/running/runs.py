@@ -40,6 +40,8 @@ def move(db: Session, run_id: int, was: str, **values: Any) -> bool:
 def end(db: Session, run_id: int, status: str, **values: Any) -> None:
     """If it was the service's and was interrupted, another is queued to go on from its evidence."""
     row = db.get_one(RunRow, run_id, populate_existing=True)
+    if row.status != RUNNING:
+        return
     if status == INTERRUPTED and row.cancelled_by is not None:
         status, values = CANCELLED, values | {"error": None}
     resumed = status == INTERRUPTED and row.request and row.resumptions < _MOST_RESUMPTIONS

@@ -158,7 +158,11 @@ class Service:
 
     def _run_next(self) -> bool:
         with self.session() as session:
-            return runner.run_next(session, self._stopping)
+            return not self._must_stop() and runner.run_next(session, self._must_stop)
+
+    def _must_stop(self) -> bool:
+        """What a run finds while packages are being replaced would be held against the stack that it began on."""
+        return self._stopping.is_set() or self._stack.changing
 
     def _guarded(self, chore: Callable[[], bool | None]) -> bool | None:
         """A fault stops nothing, and one that comes with every tick is logged once."""
