@@ -196,7 +196,7 @@ class ProbeRow(EvidenceRow):
     __tablename__ = "probes"
     __table_args__ = (
         Index(None, "stack_id", "name", "version"),
-        Index("ix_probes_counted", "stack_id", "retired"),
+        Index(None, "retired", "stack_id"),
     )
 
 

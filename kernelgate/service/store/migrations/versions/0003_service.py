@@ -105,7 +105,7 @@ def upgrade() -> None:
     op.add_column("inspections", sa.Column("at", sa.DateTime(), nullable=True))
     op.add_column("inspections", sa.Column("noticed", sa.Boolean(), server_default="1", nullable=False))
     op.create_index(op.f("ix_inspections_noticed"), "inspections", ["noticed"], unique=False)
-    op.create_index("ix_probes_counted", "probes", ["stack_id", "retired"], unique=False)
+    op.create_index(op.f("ix_probes_retired"), "probes", ["retired", "stack_id"], unique=False)
     op.add_column("runs", sa.Column("status", sa.Text(), server_default="interrupted", nullable=False))
     op.add_column("runs", sa.Column("trigger", sa.Text(), server_default="cli", nullable=False))
     op.add_column("runs", sa.Column("who", sa.Text(), nullable=True))
