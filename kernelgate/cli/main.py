@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 import kernelgate
+from kernelgate.cli import flag_commands, serve_command, terminal
 from kernelgate.cli import release_commands as upstream
 from kernelgate.cli import stack_commands as stack
-from kernelgate.cli import terminal
 from kernelgate.cli import upgrade_commands as upgrade
 from kernelgate.service.errors import KernelgateError, Unfinished
 
@@ -25,12 +25,13 @@ for command in (
         stack.bench,
         upgrade.try_,
         upgrade.bisect,
-        stack.flags,
         stack.explain,
         upstream.report,
+        serve_command.serve,
     ),
 ):
     app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(flag_commands.app, name="flags")
 
 
 def _version(asked: bool) -> None:

@@ -83,23 +83,6 @@ def bench(
     raise typer.Exit(session.report.exit_code())
 
 
-def flags(
-    op: Ops = None,
-    offline: Offline = False,
-    python: Python = None,
-    with_: With = None,
-    find_links: FindLinks = None,
-    watchlist: Watchlist = None,
-    json: Json = False,
-) -> None:
-    """Show the flags of every known stack."""
-    from kernelgate.service import explain as reading
-
-    with open_session(watchlist, python, with_, find_links, offline) as session:
-        stacks = reading.flags(session, op or ())
-    (terminal.dump if json else views.flags)(stacks)
-
-
 def explain(
     flag: str,
     offline: Offline = False,

@@ -47,6 +47,7 @@ def flags(stacks: Sequence[Entry]) -> None:
                     (name, "baseline", "")
                 ]
         table(stack_heading(stack["stack"], stack), rows or [("no flags", "", "")])
+        _pins(stack["pins"])
     if not stacks:
         line("No flags yet; run `kernelgate check`.")
 
@@ -55,17 +56,47 @@ def explanation(entries: Sequence[Entry]) -> None:
     for entry in entries:
         line(f"{entry['flag']} on stack {entry['stack']}: {stack_title(entry['description'])}", "bold")
         (_feature if entry["kind"] == "feature" else _op)(entry)
-        history = [
-            (
-                minute(flip["at"]),
-                f"{_word(flip['old'])} → {_word(flip['new'])}",
-                flip["bucket"] or "",
-                flip["reason"],
-            )
-            for flip in entry["history"][-10:]
-        ]
-        table("Latest flips (UTC)", history)
+        _pins(entry["pins"])
+        _flips("Latest flips (UTC)", entry["history"][-10:])
         line(f"Reproduce: {entry['reproduce']}")
+
+
+def history(flips: Sequence[Entry]) -> None:
+    if flips:
+        _flips(f"Flips on stack {flips[0]['stack']} (UTC)", flips)
+    else:
+        line("No flips yet.")
+
+
+def changed(entry: Entry) -> None:
+    _flips(f"Recorded on stack {entry['stack']} (UTC)", entry["flips"])
+    _pins(entry["pins"])
+    line("A running program keeps its flags until it restarts, or calls kernelgate.reload().")
+
+
+def _flips(title: str, flips: Sequence[Entry]) -> None:
+    def why(flip: Entry) -> str:
+        return (f"{flip['action']} by {flip['who']}: " if flip["action"] else "") + str(flip["reason"])
+
+    rows = [
+        (f["id"], minute(f["at"]), f["flag"], f"{_word(f['old'])} → {_word(f['new'])}", f["bucket"] or "", why(f))
+        for f in flips
+    ]
+    table(title, rows, ("id", "when", "flag", "change", "bucket", "why"), right=(0,))
+
+
+def _pins(pins: Sequence[Entry]) -> None:
+    rows = [
+        (
+            pin["flag"],
+            _word(pin["value"]),
+            pin["bucket"] or ("" if isinstance(pin["value"], bool) else "all buckets"),
+            "applies" if pin["applies"] else f"doesn't apply: {pin['lapsed']}",
+            f"{pin['who']}, {minute(pin['at'])}: {pin['why']}",
+        )
+        for pin in pins
+    ]
+    table("Pins", rows)
 
 
 def _feature(entry: Entry) -> None:

@@ -1,0 +1,149 @@
+"""`flags`, and its commands that change a flag by hand or show how it got there."""
+
+import getpass
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelgate.cli import terminal, views
+from kernelgate.cli.options import FindLinks, Json, Offline, Ops, Python, Watchlist, With, open_session
+from kernelgate.service.errors import BadInput
+
+if TYPE_CHECKING:
+    from kernelgate.service.session import Session
+    from kernelgate.service.store.schema import FlipRow
+
+app = typer.Typer()
+
+Flag = Annotated[str, typer.Argument(metavar="FLAG", help="A feature's name, or an op's.")]
+Stack = Annotated[str | None, typer.Option("--stack", metavar="ID", help="By default, this interpreter's.")]
+Bucket = Annotated[str | None, typer.Option("--bucket", metavar="BUCKET", help="One of an op's. By default, all.")]
+Why = Annotated[str, typer.Option("--why", metavar="TEXT", help="The reason, for the flag's history.")]
+Who = Annotated[str | None, typer.Option("--who", metavar="NAME", help="By default, your user name.")]
+
+
+@app.callback(invoke_without_command=True)
+def flags(
+    context: typer.Context,
+    op: Ops = None,
+    offline: Offline = False,
+    python: Python = None,
+    with_: With = None,
+    find_links: FindLinks = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Show the flags of every known stack; or pin, unpin or roll back one."""
+    if command := context.invoked_subcommand:
+        if any(context.params.values()):  # to ignore --python would be to change another stack's flag
+            raise BadInput(f"options go after the command: kernelgate flags {command} FLAG --option")
+        return
+    from kernelgate.service import explain as reading
+
+    with open_session(watchlist, python, with_, find_links, offline) as session:
+        stacks = reading.flags(session, op or ())
+    (terminal.dump if json else views.flags)(stacks)
+
+
+@app.command()
+def pin(
+    flag: Flag,
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="on or off; for an op, a variant or baseline.")],
+    why: Why,
+    bucket: Bucket = None,
+    who: Who = None,
+    stack: Stack = None,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Hold a flag at a value, whatever later checks would choose, for as long as the evidence allows that value."""
+    from kernelgate.service import pins
+
+    with open_session(watchlist, python) as session:
+        _done(session, pins.pin(session, _stack(session, stack), flag, value, bucket, _who(who), why, "cli"), json)
+
+
+@app.command()
+def unpin(
+    flag: Flag,
+    why: Why,
+    bucket: Bucket = None,
+    who: Who = None,
+    stack: Stack = None,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Give a flag back to the evidence."""
+    from kernelgate.service import pins
+
+    with open_session(watchlist, python) as session:
+        _done(session, pins.unpin(session, _stack(session, stack), flag, bucket, _who(who), why, "cli"), json)
+
+
+@app.command()
+def history(
+    flag: Annotated[str | None, typer.Argument(metavar="[FLAG]", help="By default, all.")] = None,
+    bucket: Bucket = None,
+    stack: Stack = None,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """List the flips, oldest first, with who made them and why."""
+    from kernelgate.service import explain as reading
+
+    with open_session(watchlist, python) as session:
+        flips = reading.history(session, _stack(session, stack), flag, bucket)
+    (terminal.dump if json else views.history)(flips)
+
+
+@app.command()
+def rollback(
+    flag: Flag,
+    why: Why,
+    flip: Annotated[
+        int | None, typer.Option("--before", metavar="FLIP", help="A flip's id. By default, the last change.")
+    ] = None,
+    bucket: Bucket = None,
+    who: Who = None,
+    stack: Stack = None,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Restore a flag to what it was before a flip, and pin it there."""
+    from kernelgate.service import pins
+
+    with open_session(watchlist, python) as session:
+        _done(session, pins.rollback(session, _stack(session, stack), flag, flip, _who(who), why, "cli", bucket), json)
+
+
+def _stack(session: "Session", given: str | None) -> str:
+    from kernelgate.service import explain as reading
+
+    if given is not None:
+        return given
+    found = [target.stack for target in reading.own_stacks(session)]
+    found = [stack for stack in found if "gpu" in stack.description] or found
+    if len(found) > 1:
+        choices = " or ".join(f"{stack.id} ({stack.description['gpu']})" for stack in found)
+        raise BadInput(f"this machine has several stacks; choose {choices} with --stack")
+    return found[0].id
+
+
+def _who(given: str | None) -> str:
+    try:
+        return getpass.getuser() if given is None else given
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+def _done(session: "Session", flips: Sequence["FlipRow"], json: bool) -> None:
+    from kernelgate.service import explain as reading
+
+    found = reading.changed(session, flips)
+    (terminal.dump if json else views.changed)(found)
