@@ -1,11 +1,14 @@
 """Notices of what changed, and the alerts that carry them to people."""
 
+from typing import TYPE_CHECKING
+
 from filelock import FileLock, Timeout
 
-from kernelgate.service.session import Session
+if TYPE_CHECKING:
+    from kernelgate.service.session import Session
 
 
-def tick(session: Session) -> None:
+def tick(session: "Session") -> None:
     """Collect new notices, queue their alerts, and start the deliveries that are due. It waits for none of them."""
     from kernelgate.service.alerts import notices, outbox  # a sender, and a reader of health, need neither
 

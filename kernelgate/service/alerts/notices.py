@@ -10,7 +10,8 @@ from datetime import datetime
 
 from sqlalchemy import or_, orm, select
 
-from kernelgate.service.alerts import of_flags, of_runs, of_sources
+from kernelgate.service.alerts import of_flags, of_runs, of_sources, wording
+from kernelgate.service.alerts.wording import Kind
 from kernelgate.service.pins import ACTIONS
 from kernelgate.service.session import Session
 from kernelgate.service.store.schema import FlipRow, NoticeRow, RunRow, now
@@ -34,7 +35,11 @@ def collect(session: Session) -> None:
             db.add(notice)
         for run_id in sorted({run.id for run in runs} | flips.keys()):
             run = db.get_one(RunRow, run_id)
-            for notice in _of_run(session, run, flips[run_id]):
+            try:
+                found = list(_of_run(session, run, flips[run_id]))
+            except (LookupError, TypeError, ValueError) as error:  # one odd record mustn't end all alerts
+                found = [wording.notice(Kind.FAILURE, f"What run {run.id} found can't be read", repr(error))]
+            for notice in found:
                 notice.run_id, notice.at = run.id, run.finished or now()
                 db.add(notice)
             run.noticed = True

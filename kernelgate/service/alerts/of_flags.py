@@ -20,7 +20,9 @@ Changes = Mapping[str | None, tuple[object, object]]
 
 
 def flipped(db: Session, run: RunRow, flips: Sequence[FlipRow]) -> Iterator[NoticeRow]:
-    for stack_id in dict.fromkeys(flip.stack_id for flip in flips):
+    # A new stack may have lost every feature, and so have no flip.
+    probed = [] if run.noticed else db.scalars(select(ProbeRow.stack_id).filter_by(run_id=run.id).distinct()).all()
+    for stack_id in dict.fromkeys((*(flip.stack_id for flip in flips), *probed)):
         stack, mine = db.get_one(StackRow, stack_id), [flip for flip in flips if flip.stack_id == stack_id]
         for name, done in _by_flag([flip for flip in mine if flip.action]).items():
             changes = _changes({flip.bucket: (flip.old, flip.new) for flip in done})
@@ -28,20 +30,20 @@ def flipped(db: Session, run: RunRow, flips: Sequence[FlipRow]) -> Iterator[Noti
             title = f"{done[0].who} {verb} {name} on {wording.stack(stack)}"
             yield notice(Kind.PIN, title, f"{changes}. Why: {done[0].reason}")
         found = [flip for flip in mine if not flip.action and not flip.taken_back]
-        yield from _features(db, stack, [flip for flip in found if isinstance(flip.new, bool)])
+        first_look = stack_id in probed and _is_first_look(db, stack, run)
+        yield from _features(db, stack, [flip for flip in found if isinstance(flip.new, bool)], first_look)
         for name, of_flag in _by_flag(found).items():
             yield from _lapses(stack, name, of_flag)
             if isinstance(of_flag[0].new, str):
                 yield from _op(db, stack, name, of_flag)
 
 
-def _features(db: Session, stack: StackRow, flips: Sequence[FlipRow]) -> Iterator[NoticeRow]:
+def _features(db: Session, stack: StackRow, flips: Sequence[FlipRow], first_look: bool) -> Iterator[NoticeRow]:
     """What the probes found, whether or not a pin hides it."""
     by_flag, where = _by_flag([flip for flip in flips if flip.old != flip.new]), wording.stack(stack)
     last = {name: mine[-1] for name, mine in by_flag.items() if mine[0].old != mine[-1].new}
     gained = [name for name, flip in last.items() if flip.new]
     lost = {name: flip.reason for name, flip in last.items() if not flip.new}
-    first_look = bool(flips) and _is_first_look(db, stack, flips[0])
     if first_look and (earlier := _predecessor(db, stack)):
         # On a new stack every flag starts off, so the news is how it differs from the one before.
         had, has = ({flag.name: flag.value for flag in FlagStore(db, row.id).all()} for row in (earlier, stack))
@@ -97,15 +99,18 @@ def _by_flag(flips: Sequence[FlipRow]) -> dict[str, list[FlipRow]]:
     return found
 
 
-def _is_first_look(db: Session, stack: StackRow, flip: FlipRow) -> bool:
-    earlier = select(FlipRow.id).filter_by(stack_id=stack.id).where(FlipRow.run_id < flip.run_id)
-    probed = select(ProbeRow.id).filter_by(stack_id=stack.id).where(ProbeRow.run_id < flip.run_id)
-    return db.scalar(earlier.limit(1)) is None and db.scalar(probed.limit(1)) is None
+def _is_first_look(db: Session, stack: StackRow, run: RunRow) -> bool:
+    """A run that was cut short before it set a flag doesn't count."""
+    flipped = select(FlipRow.id).filter_by(stack_id=stack.id).where(FlipRow.run_id < run.id)
+    done = (RunRow.id < run.id, RunRow.status == "done")
+    probed = select(ProbeRow.id).filter_by(stack_id=stack.id).join(RunRow).where(*done)
+    return db.scalar(flipped.limit(1)) is None and db.scalar(probed.limit(1)) is None
 
 
 def _predecessor(db: Session, stack: StackRow) -> StackRow | None:
     """The installed stack that was last seen on the same kind of device."""
-    others = select(StackRow.id, StackRow.description).where(StackRow.id != stack.id, StackRow.candidate.is_(None))
+    installed = (StackRow.id != stack.id, StackRow.candidate.is_(None))
+    others = select(StackRow.id, StackRow.description).where(*installed)
     for other, description in db.execute(others.order_by(StackRow.last_seen.desc())).all():
         if all(description.get(key) == stack.description.get(key) for key in ("gpu", "cpu")):
             return db.get(StackRow, other)

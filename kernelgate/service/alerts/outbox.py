@@ -71,7 +71,9 @@ def enqueue(db: orm.Session) -> None:
 
 def dispatch(session: Session, urls: Mapping[str, str]) -> None:
     for name in [name for name, sender in senders.items() if sender.poll() is not None]:
-        del senders[name]
+        if code := senders.pop(name).returncode:
+            error = f"the process that sends to it ended with code {code}"
+            session.db.execute(update(DestinationRow).filter_by(id=name).values(error=error))
     due = session.db.scalars(select(DeliveryRow).filter_by(status=PENDING).where(DeliveryRow.due <= now())).all()
     ready = {row.destination for row in due if row.destination in urls and row.destination not in senders}
     for row in due:

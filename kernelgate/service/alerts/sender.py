@@ -1,5 +1,6 @@
 """A short-lived process that sends one destination's queued alerts through Apprise, and records how that went."""
 
+import contextlib
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import apprise
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
@@ -93,6 +94,7 @@ def main() -> None:
     job = json.load(sys.stdin)
     home = Path(job["home"])
     # One from before the service was restarted may still be at work.
-    with FileLock(home / f"alert-{job['destination']}.lock", timeout=0), database.connect(home) as db:
+    lock = FileLock(home / f"alert-{job['destination']}.lock", timeout=0)
+    with contextlib.suppress(Timeout), lock, database.connect(home) as db:
         deliver(db, job["destination"], job["url"])
     os._exit(0)  # Python would wait for a thread of Apprise's that is hung
