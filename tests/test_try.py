@@ -122,6 +122,7 @@ def test_markdown_and_junit_keep_outside_text_as_text(upgrade):
         ([(227, 340)] * 3, "slower"),
         ([(1092, 1093)] * 3, "same"),
         ([(340, 227)] * 3, "faster"),
+        ([(6.7, 6.2)] * 3, "same"),
         ([(227, 340), (227, 230)], "same"),
         ([(227, 340), (340, 227)], "same"),
     ],

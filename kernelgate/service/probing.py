@@ -26,7 +26,9 @@ def probe(session: Session, names: Sequence[str]) -> list[Entry]:
 
 
 def unanswered(target: Target, features: Sequence[FeatureInfo]) -> list[FeatureInfo]:
-    return [f for f in features if (row := target.evidence.probe(f)) is None or row.status == Status.UNKNOWN]
+    """One that was `unknown` is asked again in each run, once."""
+    rows = ((feature, target.evidence.probe(feature)) for feature in features if feature.name not in target.asked)
+    return [feature for feature, row in rows if row is None or row.status == Status.UNKNOWN]
 
 
 def run(target: Target, features: Sequence[FeatureInfo]) -> Iterator[tuple[Task, Result]]:
@@ -41,6 +43,7 @@ def ask(target: Target, features: Sequence[FeatureInfo]) -> list[Entry]:
     for task, result in run(target, features):
         feature = by_name[task["feature"]]
         before = target.evidence.probe(feature)
+        target.asked.add(feature.name)
         entry = {
             "stack": target.stack.id,
             "feature": feature.name,

@@ -1,7 +1,8 @@
 """Is the candidate what got loaded? A search path or a preloaded library can quietly put another copy in its place."""
 
-import importlib.util
 import re
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from kernelgate.flags.packages import Installed
@@ -32,7 +33,7 @@ class Expectation:
         if self._problem:
             return self._problem
         for name, file in self._modules.items():
-            spec = importlib.util.find_spec(name)
+            spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
             if spec and spec.origin and Path(spec.origin).resolve() != file:
                 return f"{name} is imported from {Path(spec.origin).parent}"
         for path in sorted(loaded.mapped()) if self._libraries else []:

@@ -33,8 +33,12 @@ class Helpers:
         return [folder for folder in found if folder]
 
     def _take(self, runtime: Runtime, requirement: str) -> str | None:
+        # uv starts the interpreter, with the index's password at hand, and a candidate's may run code as it starts.
+        base = runtime.base or runtime
+        python = base.python if base.environment.version == runtime.environment.version else runtime.python
+
         def build(folder: Path) -> None:
-            args = ("--python", runtime.python, "--target", str(folder), "--cache-dir", str(folder / "cache"))
+            args = ("--python", python, "--target", str(folder), "--cache-dir", str(folder / "cache"))
             supply, _ = uv.plan(self.supplies.of([], any_will_do=True), *args, requirement)
             uv.install(supply, *args, requirement)
             shutil.rmtree(folder / "cache")

@@ -17,6 +17,7 @@ from kernelgate.status import Status
 
 # One process differs from the next by more than two kernels in one process do, and most of all on the host's side.
 OP_MARGIN, STACK_MARGIN = 1.05, 1.10
+_LEAST_MICROSECONDS = 1.0  # the same 6 µs kernel differs by 0.3 µs between two processes
 _BLOCKS, _SLOW_BLOCKS = 6, 2
 
 Ask = Callable[[Task], Result]
@@ -47,6 +48,8 @@ def direction(measure: Measure, rounds: Sequence[Pairing]) -> int:
 
     Launch cost can decide which variant a stack picks. So where the two differ, a change must show in eager calls too.
     """
+    if any(abs(run.microseconds - run.rival_microseconds) < _LEAST_MICROSECONDS for run in rounds):
+        return 0
     speedups = [run.speedup for run in rounds]
     if measure.before != measure.after:
         speedups += [run.eager_speedup for run in rounds]

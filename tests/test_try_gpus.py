@@ -1,0 +1,64 @@
+"""A host with unlike GPUs, and a second ptxas. NVML and torch are played by small packages in a real environment."""
+
+from types import SimpleNamespace
+
+from lab import subjects
+
+from kernelgate.service.records import Result
+from kernelgate.service.trialling import Trials
+from kernelgate.service.upgrades import verdict_text
+
+NVML = """
+    NVMLError = OSError
+    CARDS = ["fast0", "slow0", "fast1"]
+    nvmlInit = nvmlShutdown = lambda: None
+    nvmlSystemGetDriverVersion = lambda: "580.1"
+    nvmlDeviceGetCount = lambda: len(CARDS)
+    nvmlDeviceGetHandleByIndex = CARDS.__getitem__
+    nvmlDeviceGetUUID = lambda card: f"GPU-test-{card}"
+    nvmlDeviceGetName = lambda card: card[:4]
+    nvmlDeviceGetCudaComputeCapability = lambda card: (9, 0)
+    nvmlDeviceGetNumGpuCores = lambda card: 128
+    nvmlDeviceGetMigMode = lambda card: [0, 0]
+"""
+TORCH = """
+    import types
+    cuda = types.SimpleNamespace(is_available=lambda: True, is_initialized=bool)
+    device = str
+"""
+PROBES = """
+    import os, triton
+
+    def works(device):
+        return triton.__version__ == "1.0" or "slow" in os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def has_a_peer(device):
+        return os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-test-fast0,GPU-test-fast1"
+"""
+
+
+def test_each_gpu_model_has_its_own_verdict_and_a_probe_sees_its_peers(lab):
+    for package, version, code in (("pynvml", "1", NVML), ("torch", "1.0", TORCH), ("triton", "1.0", "")):
+        lab.publish(package, version, code)
+        lab.install(package)
+    lab.publish("triton", "2.0")
+    lab.write("mine.py", PROBES)
+    lab.watch("features: {works: {run: 'mine:works'}, peers: {run: 'mine:has_a_peer'}}")
+    verdict = lab.json("try", "triton==2.0", code=1, CUDA_VISIBLE_DEVICES="0,1,2", CUDA_DEVICE_ORDER="PCI_BUS_ID")
+    assert [row[:2] for row in verdict_text.rows(verdict)] == [("lost", "works on fast")]
+    assert subjects(verdict, "same") == ["peers", "works", "peers"]
+    assert [finding["after"] for finding in verdict["same"]] == ["supported", "supported", "wrong"]
+
+
+def test_a_triton_variant_must_be_right_under_torchs_ptxas_too():
+    def run(stage, tasks, variables=None, **job):
+        for task in tasks:
+            status = "wrong" if variables == {"TRITON_PTXAS_PATH": "torchs"} and task["bad"] else "right"
+            yield task, Result(status=status, reason="off by one", details={"kernels": [{"toolchain": task["with"]}]})
+
+    trials = Trials(SimpleNamespace(run=run, modules=[], libraries={"other_ptxas": "torchs"}, report=None), [])
+    trials.flags = bytes
+    tasks = [{"with": "nvrtc", "bad": True}, {"with": "triton", "bad": False}, {"with": "triton", "bad": True}]
+    results = [result for _, result in trials._under_each_ptxas(tasks)]
+    assert [result.status for result in results] == ["right", "right", "wrong"]
+    assert results[2].reason == "with torch's own ptxas, off by one"
