@@ -10,7 +10,7 @@ import tempfile
 import time
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=400):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -197,7 +197,8 @@ def test_the_quarterly_job_tries_the_newest_stable_releases_together_and_reports
     assert tried["candidate"] == "mine==2.0 other==2.0"
     assert [finding["subject"] for finding in json.loads(tried["details"])["gained"]] == ["m.new", "o.new"]
     html, markdown = sorted((user.home / "reports").iterdir())
-    assert "2.0" in markdown.read_text() and "<h1>" in html.read_text()
+    assert "`mine==2.0 other==2.0`: No regression: 2 gained" in markdown.read_text()
+    assert "<td>o.new</td>" in html.read_text()
 
 
 def test_a_tick_that_fails_stops_no_later_one(user, monkeypatch, caplog):

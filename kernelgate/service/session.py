@@ -140,8 +140,8 @@ class Session:
 
     @contextlib.contextmanager
     def waiting(self, why: str) -> Iterator[None]:
-        self.progress.say(why)
         with self.progress.waiting(why) if isinstance(self.progress, Journal) else contextlib.nullcontext():
+            self.progress.say(why)
             yield
 
     @contextlib.contextmanager

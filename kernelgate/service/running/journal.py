@@ -42,6 +42,8 @@ class Journal(Progress):
         self._shown.advance()
 
     def say(self, message: str) -> None:
+        if self._state["done"] >= self._state["steps"] > 0:  # between stages, as while a candidate is built
+            self._state = {"stage": storable(message), "done": 0, "steps": 0}
         self.log(message)
         self._shown.say(message)
 

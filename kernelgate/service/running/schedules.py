@@ -124,6 +124,14 @@ def queue_due(session: Session, stack_mark: str) -> RunRow | None:
     return run
 
 
+def is_behind(session: Session, start: datetime) -> bool:
+    """Whether a source that was due by then has yet to be asked."""
+    due = {source_of(each.name) for each in listed(session, "") if each.next_run and each.next_run <= start}
+    rows = sources.rows(session.db, session.watchlist.sources)
+    asked = {name: max(filter(None, (row.last_success, row.last_failure)), default=start) for name, row in rows.items()}
+    return any(name in due and time < start for name, time in asked.items())
+
+
 def served_by(db: orm.Session, run_id: int) -> Sequence[ScheduleRow]:
     return db.scalars(select(ScheduleRow).filter_by(run_id=run_id).order_by(ScheduleRow.name)).all()
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from datetime import UTC
+from datetime import UTC, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from kernelgate.service.watchlist import Loaded
 _log = logging.getLogger("kernelgate")
 _TICK_SECONDS, _ALERT_SECONDS, _TIDY_SECONDS = 1, 3, 86400
 _MOST_QUEUED = 100
+_CATCHING_UP = timedelta(minutes=10)
 
 
 class Service:
@@ -44,6 +45,7 @@ class Service:
         self._scratch.mkdir(exist_ok=True)
         self._lead = FileLock(self.home / "serve.lock", timeout=0, thread_local=False)
         self._submitting, self._stopping, self._queued = threading.Lock(), threading.Event(), threading.Event()
+        self._started = now()
         self._timer: Any = None
         self._runner: threading.Thread | None = None
         self._faults: dict[str, str] = {}
@@ -143,7 +145,9 @@ class Service:
 
         if self._lead.is_locked:
             with self.session() as session:
-                alerts.tick(session)
+                # After downtime, a source would be called stale just before it is read.
+                if now() > self._started + _CATCHING_UP or not schedules.is_behind(session, self._started):
+                    alerts.tick(session)
 
     def _tidy(self) -> None:
         if self._lead.is_locked:

@@ -4,20 +4,18 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
-from kernelgate.flags import paths
-from kernelgate.service import digest, digest_text, inspection, survey
+from kernelgate.service import inspection
 from kernelgate.service.bench import bench
 from kernelgate.service.check import check
-from kernelgate.service.errors import Unfinished
 from kernelgate.service.poll import poll
-from kernelgate.service.running import journal, requests, schedules
+from kernelgate.service.running import journal, quarterly, requests, schedules
 from kernelgate.service.running.gpus import GpuBusy
 from kernelgate.service.running.requests import RunRequest
 from kernelgate.service.running.schedules import BENCHMARK, STACK, WATCHLIST
 from kernelgate.service.session import Session
 from kernelgate.service.store import sources
 from kernelgate.service.store.schema import RunRow, ScheduleRow, now
-from kernelgate.service.upgrades import attempt, newest
+from kernelgate.service.upgrades import attempt
 
 _QUARTER = timedelta(days=92)
 
@@ -58,7 +56,7 @@ def _scheduled(session: Session, served: Sequence[ScheduleRow]) -> None:
         session.db.commit()
     for row in (row for row in served if row.name == BENCHMARK):
         with _unless_busy(session, [row]):
-            _benchmark(session, row.last_success or now() - _QUARTER)
+            quarterly.benchmark(session, row.last_success or now() - _QUARTER)
         schedules.settle(row, None)
         session.db.commit()
 
@@ -83,20 +81,3 @@ def _fault(session: Session, name: str, start: datetime) -> str | None:
     if row and row.last_failure and row.last_failure >= start:
         return row.last_error
     return next((c["reason"] for c in session.report.candidates if c["source"] == source and c.get("retry")), None)
-
-
-def _benchmark(session: Session, since: datetime) -> None:
-    session.report.benchmarks += bench(session, ())
-    try:
-        newest.try_together(survey.targets(session, session.installed))
-    except Unfinished:  # it will be retried, and until then there is a report of the rest
-        _report(session, since)
-        raise
-    _report(session, since)
-
-
-def _report(session: Session, since: datetime) -> None:
-    found, path = digest.gather(session, since), session.home / "reports" / f"{now():%Y-%m-%d}"
-    for suffix, write in ((".md", digest_text.markdown), (".html", digest_text.html)):
-        paths.write_atomically(path.with_suffix(suffix), f"{write(found)}\n".encode(errors="replace"))
-    session.progress.say(f"The report is in {path}.md and .html")
