@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import threading
 import time
 from typing import Annotated
 
@@ -43,6 +44,7 @@ def serve(
         def ready() -> None:
             gc.freeze()  # what the imports made is never garbage, and searching it would hold up requests
             service.start()
+            threading.Thread(target=app.warm_up, args=(service,), daemon=True).start()
             # Requests queue meanwhile, so that a restart doesn't leave the first of them with no stack to answer for.
             deadline = time.monotonic() + _STACK_SECONDS
             while not service.own_stacks and time.monotonic() < deadline:

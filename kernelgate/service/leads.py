@@ -12,6 +12,7 @@ from kernelgate.service.store.schema import PostRow, SourceRow
 from kernelgate.service.watchlist import Feature, Watchlist
 
 _AROUND = 90  # characters quoted on each side
+_WORD = re.compile(r"[^\W_]+")
 _found: Memo[list[Entry]] = Memo()
 
 
@@ -33,14 +34,18 @@ def stored(session: Session) -> list[Entry]:
 def find(watchlist: Watchlist, posts: Sequence[tuple[str, PostRow]]) -> list[Entry]:
     """One for each feature and post, newest first."""
     found = []
-    words = {name: _words(feature) for name, feature in watchlist.features.items()}
+    phrases = [
+        (name, phrase, frozenset(_WORD.findall(phrase.lower())))
+        for name, feature in watchlist.features.items()
+        for phrase in _words(feature)
+    ]
     for source, post in sorted(posts, key=lambda item: item[1].published, reverse=True):
         text = f"{post.title}\n{post.text}"
-        lowered = " ".join(text.lower().split())
-        for name, phrases in words.items():
+        words, named = set(_WORD.findall(" ".join(set(text.lower().split())))), set()
+        for name, phrase, needed in phrases:
             # The plain test first: it is far faster, and nearly always says no.
-            matches = (_search(phrase, text) for phrase in phrases if phrase.lower() in lowered)
-            if match := next(filter(None, matches), None):
+            if needed <= words and name not in named and (match := _search(phrase, text)):
+                named.add(name)
                 about = {
                     "source": source,
                     "title": post.title,

@@ -17,9 +17,11 @@ from kernelgate.service.session import Session
 from kernelgate.service.sources.versions import order
 from kernelgate.service.store import sources
 from kernelgate.service.store.schema import InspectionRow
+from kernelgate.service.watchlist import Watchlist
 from kernelgate.status import Status
 
 PRIORITIES = ("high", "medium", "low")
+_boards: Memo[list[Entry]] = Memo()
 _stories: Memo[dict[str, Entry]] = Memo()
 
 
@@ -29,22 +31,29 @@ class _Look(NamedTuple):
 
 
 def rows(session: Session) -> list[Entry]:
-    """From what is stored, by priority."""
+    """From what is stored, by priority. They are shared with other callers, so none may be changed."""
+    parts = session.watchlist, _in_releases(session), probes.current(session.db), leads.stored(session)
+    return _boards.get(session.db, None, (*parts, list(parts[2])), lambda: _board(*parts))
+
+
+def _board(
+    watchlist: Watchlist, stories: dict[str, Entry], current: dict[str, dict[str, probes.Answer]], found_in: list[Entry]
+) -> list[Entry]:
     mentions: dict[str, list[Entry]] = defaultdict(list)
-    for lead in leads.stored(session):
+    for lead in found_in:
         mentions[lead["feature"]].append(lead)
     probed: dict[str, dict[str, str]] = defaultdict(dict)
-    for stack, answers in probes.current(session.db).items():
+    for stack, answers in current.items():
         for name, answer in answers.items():
             probed[name][stack] = answer.status
 
-    found, features, stories = [], session.watchlist.features, _in_releases(session)
+    found, features = [], watchlist.features
     unlisted = [name for name in probed if name not in features]
     for pattern, feature in features.items():
         members = [name for name in unlisted if fnmatchcase(name, pattern)]
         if not members or pattern in mentions:
             members.insert(0, pattern)
-        package = session.watchlist.package_of(feature.source) if feature.source else None
+        package = watchlist.package_of(feature.source) if feature.source else None
         for name in members:
             stacks = probed.get(name, {})
             found.append(
@@ -57,7 +66,7 @@ def rows(session: Session) -> list[Entry]:
 
 def with_installed(session: Session) -> list[Entry]:
     """The rows, with whether the user's torch brings each feature's name."""
-    stack, found = survey.stacks(session, session.installed)[0], rows(session)
+    stack, found = survey.stacks(session, session.installed)[0], [dict(row) for row in rows(session)]
     installed = Installed(stack.description, session.locator)
     for row in found:
         row["installed"] = installed.has(row["package"], row["symbol"]) if row["package"] and row["symbol"] else None
@@ -123,8 +132,8 @@ def _story(looks: Sequence[_Look], symbol: str | None) -> Entry:
 
 def _status(in_releases: Entry, on_stacks: Sequence[str]) -> str:
     """What the latest stack to try it found; failing that, whether the newest release has the name."""
-    if tried := [status for status in on_stacks if status not in (Status.UNKNOWN, Status.ABSENT)]:
-        return tried[0]
+    if tried := next((status for status in on_stacks if status not in (Status.UNKNOWN, Status.ABSENT)), None):
+        return tried
     if in_releases["first_release"] and not in_releases["dropped_in"]:
         return Status.DECLARED
     return Status.ABSENT if in_releases["looked_to"] or Status.ABSENT in on_stacks else Status.UNKNOWN

@@ -61,7 +61,8 @@ def page(
     """By priority, and then as the watchlist has them."""
     wanted = {"status": status, "priority": priority, "source": source}
     rows = [row for row in scoreboard.rows(session) if all(value in (None, row[key]) for key, value in wanted.items())]
-    return paging.of_list([Feature.model_validate(_counted(row)) for row in rows], window)
+    shown = rows[window.offset : window.offset + window.limit]
+    return paging.of_part([Feature.model_validate(_counted(row)) for row in shown], len(rows), window)
 
 
 def one(session: Session, name: str) -> FeatureDetail:

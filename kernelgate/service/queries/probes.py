@@ -55,16 +55,25 @@ class Answer(NamedTuple):
 
 
 _answers: Memo[dict[str, Answer]] = Memo()
+_all_answers: Memo[dict[str, dict[str, Answer]]] = Memo()
 
 
 def current(db: orm.Session) -> dict[str, dict[str, Answer]]:
     """By stack, in `stacks.ORDER`, and then by feature: the answer that counts."""
-    counted = select(ProbeRow.stack_id, func.count(), func.max(ProbeRow.id)).where(~ProbeRow.retired)
-    stamps = {stack: tuple(stamp) for stack, *stamp in db.execute(counted.group_by(ProbeRow.stack_id))}
-    return {
-        stack: _answers.get(db, stack, (seen, stamps.get(stack)), functools.partial(_read, db, stack))
-        for stack, seen in db.execute(select(StackRow.id, StackRow.last_seen).order_by(*stacks.ORDER)).all()
-    }
+    # A catalogue changes only as its stack is seen, and probes are only added or retired.
+    seen = db.execute(select(StackRow.id, StackRow.last_seen).order_by(*stacks.ORDER)).all()
+    newest, count = select(func.max(ProbeRow.id)), select(func.count()).where(~ProbeRow.retired)
+    totals = db.execute(select(newest.scalar_subquery(), count.scalar_subquery())).one()
+
+    def by_stack() -> dict[str, dict[str, Answer]]:
+        counted = select(ProbeRow.stack_id, func.count(), func.max(ProbeRow.id)).where(~ProbeRow.retired)
+        stamps = {stack: tuple(stamp) for stack, *stamp in db.execute(counted.group_by(ProbeRow.stack_id))}
+        return {
+            stack: _answers.get(db, stack, (time, stamps.get(stack)), functools.partial(_read, db, stack))
+            for stack, time in seen
+        }
+
+    return _all_answers.get(db, None, (seen, totals), by_stack)
 
 
 def page(

@@ -1,6 +1,7 @@
 """Releases, with their notes, their API diffs and their verdicts."""
 
 import functools
+import string
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -77,6 +78,8 @@ class Listed(NamedTuple):
     time: datetime
 
 
+# What two spellings of one version may differ in.
+_SPELLING = str.maketrans("", "", f"0.-_{string.ascii_letters}")
 _listed: Memo[list[Listed]] = Memo()
 
 
@@ -162,7 +165,7 @@ def _find(session: Session, known: dict[str, list[Listed]], source: str, version
 def _same(stored: str, other: str) -> bool:
     """As 13.0 and 13.0.0 are. The plain test first, since parsing is slow and it nearly always says no."""
     try:
-        return stored.replace(".0", "") == other.replace(".0", "") and Version(stored) == Version(other)
+        return stored.translate(_SPELLING) == other.translate(_SPELLING) and Version(stored) == Version(other)
     except ValueError:
         return False
 
@@ -199,11 +202,8 @@ def _notes(session: Session, release: Release) -> list[Note]:
         version = text.tagged_version(source.tag or DEFAULT_TAG, post.key)
         if source.kind == "notes":
             version = post.title.rpartition(" ")[2]
-        try:
-            if version and Version(version) == Version(release.version):
-                wanted.append(post.id)
-        except ValueError:
-            continue
+        if version and _same(release.version, version):
+            wanted.append(post.id)
     return [
         Note(source=names[row.source_id], title=row.title, text=row.text, url=row.url, published=row.published)
         for row in db.scalars(select(PostRow).where(PostRow.id.in_(wanted)).order_by(PostRow.id))

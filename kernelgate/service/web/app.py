@@ -1,5 +1,6 @@
 """The web application: its routes, the guard in front of them, and what each kind of error becomes."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
 import kernelgate
+from kernelgate.service import scoreboard
 from kernelgate.service.errors import BadInput, Conflict, KernelgateError, NotFound
+from kernelgate.service.queries import sources
 from kernelgate.service.running.service import Service
 from kernelgate.service.web import api, errors, feed, metrics, ofrep, pages, safety
 
@@ -45,6 +48,13 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     for kind in (KernelgateError, HTTPException, RequestValidationError, exc.DBAPIError, exc.TimeoutError, Exception):
         app.add_exception_handler(kind, _reply_to)
     return app
+
+
+def warm_up(service: Service) -> None:
+    """Work out what readers keep, so that the first visitor doesn't wait for it."""
+    with contextlib.suppress(KernelgateError), service.session() as session:
+        scoreboard.rows(session)
+        sources.every(session)
 
 
 async def _reply_to(request: Request, error: Exception) -> Response:
