@@ -62,7 +62,7 @@ class Matrix(Generic[Column]):
         admitted = (
             name for name, cells in self.rows.items() if chosen.admits(name, {c.status for c in cells.values()})
         )
-        ordered = sorted(admitted, key=lambda name: (family_of(name), name))
+        ordered = sorted(admitted, key=lambda name: (family_of(name), natural(name)))
         return {family: list(names) for family, names in groupby(ordered, family_of)}
 
 
@@ -87,7 +87,7 @@ def toolchains(db: orm.Session) -> dict[str, list[str]]:
     """The releases that each has answers for, newest first."""
     query = select(CompileRow.toolchain, CompileRow.release).where(CompileRow.status != Status.UNKNOWN).distinct()
     found: dict[str, list[str]] = {}
-    for toolchain, release in sorted(db.execute(query), key=lambda row: _numbers(row.release), reverse=True):
+    for toolchain, release in sorted(db.execute(query), key=lambda row: natural(row.release), reverse=True):
         found.setdefault(toolchain, []).append(release)
     return dict(sorted(found.items()))
 
@@ -108,11 +108,10 @@ def compiled(db: orm.Session, toolchain: str, releases: Sequence[str]) -> Matrix
 
 
 def _builds(rows: Iterable[Mapping[Build, Cell]], releases: Sequence[str]) -> list[Build]:
-    """By release, then with sm_90a before sm_100a."""
-
     builds = {build for cells in rows for build in cells}
-    return sorted(builds, key=lambda build: (releases.index(build.release), _numbers(build.arch), build.arch))
+    return sorted(builds, key=lambda build: (releases.index(build.release), natural(build.arch)))
 
 
-def _numbers(name: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", name)]
+def natural(name: str) -> str:
+    """A key that puts size_8 before size_16."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)

@@ -13,10 +13,11 @@ from sqlalchemy import ColumnElement, Row, orm, select
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.decide import Decision, decide
+from kernelgate.service.queries.matrix import natural
 from kernelgate.service.records import Catalogue, OpInfo, Purpose
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.flags import HELD, FlagStore
-from kernelgate.service.store.schema import FlipRow, TimingRow
+from kernelgate.service.store.schema import FlagRow, FlipRow, TimingRow
 from kernelgate.status import Status
 
 # The benchmark of the stack that does each kind of work as fast as the hardware can.
@@ -78,10 +79,8 @@ class Standing:
 
     @cached_property
     def buckets(self) -> dict[str, list[Case]]:
-        found: dict[str, list[Case]] = {}
-        for case in self.cases:
-            found.setdefault(case.bucket, []).append(case)
-        return found | {bucket: [] for bucket in (*self.decision.reasons, *self.choices) if bucket not in found}
+        names = {*self.decision.reasons, *self.choices, *(case.bucket for case in self.cases)}
+        return {name: [case for case in self.cases if case.bucket == name] for name in sorted(names, key=natural)}
 
     @property
     def speedup(self) -> float | None:
@@ -168,6 +167,13 @@ def history(db: orm.Session, stack_ids: Sequence[str], op: str, case: Case) -> l
     return points
 
 
+def flipped_buckets(db: orm.Session, stack_ids: Sequence[str], op: str) -> set[str]:
+    """Those whose winner isn't the same on all of these stacks."""
+    found = db.scalars(select(FlagRow.value).where(FlagRow.stack_id.in_(stack_ids), FlagRow.name == op))
+    values = [value for value in found if isinstance(value, dict)]
+    return {bucket for bucket in set().union(*values) if len({value.get(bucket) for value in values}) > 1}
+
+
 def stack_benchmarks(db: orm.Session, stack_ids: Sequence[str]) -> dict[tuple[str, str], list[Point]]:
     """By name and case."""
     rows = defaultdict(list)
@@ -188,7 +194,8 @@ def _points(rows: Sequence[Row[Any]]) -> list[Point]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.stack_id, row.version].append(row)
-    return [Point(stack_id, group[0].at, _speeds(group)) for (stack_id, _), group in groups.items()]
+    points = (Point(stack_id, group[0].at, _speeds(group)) for (stack_id, _), group in groups.items())
+    return sorted(points, key=lambda point: point.at)
 
 
 def _speeds(rows: Sequence[Row[Any]]) -> dict[str, Speed]:

@@ -45,8 +45,9 @@ class Problem(NamedTuple):
 
 def upgrades(db: orm.Session, stack: Stack) -> list[VerdictDetail]:
     """The last word on each candidate that was compared with this stack, newest first."""
-    query = select(AttemptRow.id, AttemptRow.candidate, AttemptRow.against, AttemptRow.ops).order_by(AttemptRow.id)
-    rows = db.execute(query.where(AttemptRow.against.contains(stack.id, autoescape=True))).all()
+    query = select(AttemptRow.id, AttemptRow.candidate, AttemptRow.against, AttemptRow.ops)
+    query = query.where(AttemptRow.against.contains(stack.id, autoescape=True))
+    rows = db.execute(query.order_by(AttemptRow.id.desc()).limit(10 * _MOST_VERDICTS)).all()[::-1]
     # An attempt at a few ops doesn't overrule one at everything.
     last = {
         row.candidate: row.id for row in sorted(rows, key=lambda row: not row.ops) if stack.id in row.against.split()
@@ -82,12 +83,15 @@ def gains(session: Session, tried: Sequence[VerdictDetail], answers: Mapping[str
         if verdict.status == TRIED
         for finding in verdict.details[kind]
     ]
-    found.sort(key=lambda gain: gain.kind == Status.COMPILES)
+    firsts: dict[tuple[str, str], Gain] = {}
+    for gain in sorted(found, key=lambda gain: gain.kind == Status.COMPILES):  # one case stands for a variant's others
+        firsts.setdefault((gain.subject, gain.candidate), gain)
+    found = list(firsts.values())
     shown = {gain.subject for gain in found}
     absent = {name for name, answer in answers.items() if answer.status == Status.ABSENT} - shown
     for one in features.page(session, Window(MAX_ID)).items if absent else ():
         if one.feature in absent and one.first_release not in (None, one.looked_from) and not one.dropped_in:
-            words = "its name is in that release; no try has shown that it works here"
+            words = "Its name is in that release. Nothing has shown yet that it works here."
             found.append(Gain(Status.DECLARED, one.feature, words, f"{one.package}=={one.first_release}", None))
     return found
 

@@ -11,7 +11,7 @@ from kernelgate.flags.overrides import BASELINE
 
 _WIDTH, _HEIGHT = 560, 230
 _COLOURS = 4
-_MOST_TICKS, _LONGEST_TICK = 4, 16
+_MOST_TICKS, _LONGEST_TICK = 4, 15
 
 leather.theme.margin = 0.018
 
@@ -37,6 +37,7 @@ def draw(
     unit: Callable[[float], str],
     *,
     rule: float | None = None,
+    from_zero: bool = True,
     ticks: Sequence[str] = (),
     flips: Sequence[int] = (),
 ) -> Markup:
@@ -45,14 +46,16 @@ def draw(
     if not marks:
         return Markup()
     count = max(mark.x for mark in marks) + 1
-    top = max(rule or 0, *(mark.interval[1] if mark.interval else mark.y for mark in marks))
+    heights = [*(y for mark in marks for y in (mark.y, *(mark.interval or ()))), *([rule] if rule else [])]
+    bottom, top = min(heights), max(heights)
     chart = leather.Chart()
     chart.set_x_scale(_Places(count))
-    chart.add_y_scale(0, top * 1.04 or 1)
+    chart.add_y_scale(0 if from_zero else bottom * 0.98, top * 1.02 or 1)
     chart.add_y_axis(tick_formatter=lambda value, *_: unit(float(value)))
     step = -(-count // _MOST_TICKS)
-    shown = list(range(step // 2, count, step))
-    chart.add_x_axis(ticks=shown, tick_formatter=lambda place, *_: _shorten(ticks[place]) if ticks else "")
+    labels: dict[float, str] = {place: _shorten(ticks[place]) for place in range(step // 2, len(ticks), step)}
+    labels = labels or {(count - 1) / 2: f"{count} case{'s' * (count != 1)}, from the least gain to the most"}
+    chart.add_x_axis(ticks=list(labels), tick_formatter=lambda place, *_: labels[place])
     chart.add_series(leather.Series(marks), _Guides(rule, flips))
     for name, one in series.items():
         if one:

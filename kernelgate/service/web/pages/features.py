@@ -20,7 +20,7 @@ from kernelgate.status import Status
 
 router = APIRouter()
 
-_STACKS, _RELEASES = 8, 2  # to a page
+_STACKS, _RELEASES = 7, 2  # to a page
 _STATUSES = [status for status in Status if status not in (Status.DONE, Status.RIGHT, Status.DECLINED)]
 
 Chosen = Annotated[Filter, Depends()]

@@ -13,7 +13,7 @@ from kernelgate.service.web.pages.view import CurrentView, Offset
 
 router = APIRouter()
 
-_NEWS = Window(limit=5)
+_NEWS = Window(limit=7)
 
 
 @router.get("/")

@@ -1,6 +1,6 @@
 """Stacks by names that people can tell apart."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from kernelgate.service.queries.stacks import Stack
@@ -50,9 +50,11 @@ class Named(Stack):
 
 def name_all(stacks: Sequence[Stack]) -> dict[str, Named]:
     found = {stack.id: Named.model_construct(**vars(stack)) for stack in stacks}
-    counts = Counter(stack.label for stack in found.values())
+    by_label = defaultdict(list)
     for stack in found.values():
-        stack.twin = counts[stack.label] > 1
+        by_label[stack.label].append(stack)
+    for stack in (stack for alike in by_label.values() for stack in alike if len(alike) > 1):
+        stack.twin = True
     return found
 
 
@@ -61,6 +63,8 @@ def ticks(stacks: Sequence[Named]) -> list[str]:
     found = []
     for index, stack in enumerate(stacks):
         other = stacks[index - 1 if index else min(1, len(stacks) - 1)]
-        differing = [part for part in stack.versions if part not in other.versions]
-        found.append((differing or stack.versions)[-1 if stack.candidate else 0].removeprefix("cuda-"))
+        differing = [name for name, version in stack.description.items() if other.description.get(name) != version]
+        name = next((name for name in (*_MAIN, *differing) if name in differing), None)
+        words = f"{name} {stack.description[name]}" if name else stack.versions[0]
+        found.append(words.removeprefix("nvidia-").removeprefix("cuda-"))
     return found

@@ -50,8 +50,10 @@ def op(view: CurrentView, name: str, stack: str | None = None, case: str = "", d
     op_page.add_work(db, standing.cases)
     ceilings, variants = op_page.ceilings(db, chosen.id), [variant.name for variant in info.variants]
     kinds = {kind for one in standing.cases for kind in one.work}
-    followed = next((one for one in standing.cases if one.label == case), next(iter(standing.cases), None))
-    points = op_page.history(db, _like(view, chosen), info.name, followed) if followed else []
+    alike = _like(view, chosen)
+    flipped = op_page.flipped_buckets(db, alike, info.name)
+    followed = max(standing.cases, key=lambda one: (one.label == case, one.bucket in flipped), default=None)
+    points = op_page.history(db, alike, info.name, followed) if followed else []
     ranked = sorted(standing.cases, key=lambda one: max(speed.speedup for speed in one.speeds.values()))
     return view.render(
         "op.html",
@@ -65,6 +67,7 @@ def op(view: CurrentView, name: str, stack: str | None = None, case: str = "", d
         kinds=kinds,
         lacking=[CEILINGS[kind] for kind in sorted(kinds - ceilings.keys())],
         case=followed,
+        choices={one.label: one.label + " ▼" * (one.bucket in flipped) for one in standing.cases},
         points=points,
         charts={
             "speedups": _speedups(ranked, variants),
@@ -104,7 +107,8 @@ def _speedups(cases: Sequence[Case], variants: Sequence[str]) -> Markup:
         return Mark(place, speed.speedup, words, (speed.low, speed.high), name != case.choice, f"#case-{place}")
 
     series = {name: [mark(*pair, name) for pair in enumerate(cases) if name in pair[1].speeds] for name in variants}
-    return charts.draw("Each case's speedup over the baseline", series, variants, lambda y: f"{y:g}×", rule=1)
+    title = "Each case's speedup over the baseline"
+    return charts.draw(title, series, variants, lambda y: f"{y:g}×", rule=1, from_zero=False)
 
 
 def _shares(cases: Sequence[Case], variants: Sequence[str], ceilings: Work) -> Markup:

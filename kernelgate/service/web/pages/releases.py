@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from kernelgate.service.errors import BadInput
+from kernelgate.service.families import OTHER
 from kernelgate.service.queries import paging, releases, sources, verdicts
 from kernelgate.service.queries.paging import Window
 from kernelgate.service.queries.verdicts import Verdict
@@ -56,6 +57,7 @@ def release(view: CurrentView, source: str, version: str) -> Response:
         "release.html",
         release=found,
         diff=diff,
+        families=sorted(diff.added | diff.removed, key=lambda family: family == OTHER) if diff else [],
         watched=watched,
         verdict=shown and verdicts.one(session.db, shown.id),
         installable=installable,
@@ -94,7 +96,7 @@ def _with_wheel(view: View, package: str, version: str, preferred: str = "") -> 
     watchlist = view.session.watchlist
     having = [
         name
-        for name, listed in releases.listed(view.session).items()
+        for name, listed in view.releases.items()
         if watchlist.sources[name].kind in ("index", "folder")
         and watchlist.package_of(name) == package
         and any(one.version == version and one.live for one in listed)

@@ -13,8 +13,9 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from sqlalchemy import select
 
 import kernelgate
-from kernelgate.service.queries import stacks
+from kernelgate.service.queries import releases, stacks
 from kernelgate.service.queries.paging import MAX_ID, Page, Window
+from kernelgate.service.queries.releases import Listed
 from kernelgate.service.store import pinning
 from kernelgate.service.store.schema import RunRow, now
 from kernelgate.service.upgrades import verdict_text
@@ -63,6 +64,10 @@ class View:
     def stacks(self) -> dict[str, Named]:
         """This machine's first, and candidates last."""
         return named.name_all(stacks.page(self.session.db, self.service.own_stacks, Window(MAX_ID)).items)
+
+    @functools.cached_property
+    def releases(self) -> dict[str, list[Listed]]:
+        return releases.listed(self.session)
 
     def stack(self, stack_id: str | None) -> Named | None:
         if stack_id:
@@ -118,12 +123,13 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     names = ("ago", "badge", "day", "duration", "micro", "minute", "of", "percent", "quoted", "rate", "times")
-    environment.filters |= {name: getattr(wording, name) for name in (*names, "gained", "outcome")}
+    environment.filters |= {name: getattr(wording, name) for name in (*names, "breakable", "gained", "outcome")}
     environment.filters |= {"json": functools.partial(json.dumps, ensure_ascii=False), "word": pinning.word}
     environment.tests["web"] = wording.is_web
     environment.globals |= {
         "colour": charts.colour,
         "command": wording.command,
+        "look": wording.look,
         "now": now,
         "sections": [("Home", "/"), *((name, f"/{name.lower()}") for name in _SECTIONS)],
         "static": _static,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from kernelgate.service.queries.overview import Gain
 from kernelgate.service.queries.verdicts import Verdict, VerdictDetail
@@ -44,6 +44,11 @@ def badge(status: str, words: str = "") -> Markup:
     """Not a macro, since a matrix has thousands."""
     template = Markup('<span class="badge {}"><span aria-hidden="true">{} </span>{}</span>')
     return template.format(*look(status), words or status)
+
+
+def breakable(name: str) -> Markup:
+    """A long name wraps between its parts."""
+    return Markup(re.sub(r"[._]+", r"\g<0><wbr>", escape(name)))
 
 
 def url(*parts: str | int, **query: str | int | None) -> str:
