@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from kernelgate.service.queries.overview import Gain
 from kernelgate.service.queries.verdicts import Verdict, VerdictDetail
@@ -48,7 +48,7 @@ def badge(status: str, words: str = "") -> Markup:
 
 def breakable(name: str) -> Markup:
     """A long name wraps between its parts."""
-    return Markup(re.sub(r"[._]+", r"\g<0><wbr>", escape(name)))
+    return Markup("<wbr>").join(re.split(r"(?<=[._])(?=[^._])", name))
 
 
 def url(*parts: str | int, **query: str | int | None) -> str:
