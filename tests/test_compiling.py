@@ -9,8 +9,14 @@ from lab import open_lab, subjects
 from symbols import fetch
 
 RELEASES = ["triton==3.5.1", "triton==3.6.0", "triton==3.9.0", "nvidia-cuda-nvrtc==13.2.86"]
-HELPERS = """cuda-bindings==13.0.3 cuda-pathfinder==1.10.2 cuda-toolkit==13.0.3.0 nvidia-cuda-runtime==13.0.96
-    nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88""".split()
+HELPERS = [
+    "cuda-bindings==13.0.3",
+    "cuda-pathfinder==1.10.2",
+    "cuda-toolkit==13.0.3.0",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-cuda-cccl==13.0.85",
+    "nvidia-cuda-crt==13.0.88",
+]
 WATCHLIST = """
     sources:
       triton: {kind: folder, package: triton, path: wheels}
