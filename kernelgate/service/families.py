@@ -1,7 +1,8 @@
 """Sorting the names that a release added or removed into the watchlist's families."""
 
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from kernelgate.service.watchlist import Watchlist
 
@@ -15,7 +16,8 @@ def group(subjects: Iterable[str], watchlist: Watchlist) -> dict[str, list[str]]
         if feature.symbol and not feature.symbol.endswith("]"):  # a diff lists no strings
             patterns.setdefault(name.partition(".")[0], []).append(feature.symbol)
     groups: dict[str, list[str]] = {family: [] for family in (*patterns, OTHER)}
+    matchers = {family: re.compile("|".join(map(translate, given))) for family, given in patterns.items() if given}
     for subject in subjects:
-        matching = (family for family, given in patterns.items() if any(fnmatchcase(subject, p) for p in given))
+        matching = (family for family, matcher in matchers.items() if matcher.match(subject))
         groups[next(matching, OTHER)].append(subject)
     return {family: members for family, members in groups.items() if members}
