@@ -100,6 +100,14 @@ def told(monkeypatch):
     return tick
 
 
+def send_to(urls, session, monkeypatch):
+    """Without the processes that would ask Apprise whether it takes them."""
+    monkeypatch.setenv("KERNELGATE_ALERTS", urls)
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox, "_start", lambda *_: None)
+        alerts.tick(session)
+
+
 def deliver(session):
     session.db.expire_all()
     alerts.tick(session)
@@ -253,8 +261,7 @@ def test_a_message_fits_a_chat_and_starts_with_the_worst():
 def test_delivery_is_retried_only_where_it_failed_and_then_given_up(stack, hook, monkeypatch, home):
     with Webhook() as down:
         down.status = 503
-        monkeypatch.setenv("KERNELGATE_ALERTS", f"{hook.url}, {down.url},{hook.url}")
-        deliver(stack.session)
+        send_to(f"{hook.url}, {down.url},{hook.url}", stack.session, monkeypatch)
         stack.check()
         assert deliver(stack.session) == (2, 1, 1, 0, "entry 2 of KERNELGATE_ALERTS: it answered with HTTP 503")
         down.status = 200
@@ -290,8 +297,7 @@ def test_a_bad_url_is_reported_at_once_without_being_shown(tmp_path, capfd):
 def test_a_hung_destination_holds_up_nothing(stack, hook, monkeypatch):
     with Webhook() as hung:
         hung.answers.clear()
-        monkeypatch.setenv("KERNELGATE_ALERTS", f"{hung.url} {hook.url}")
-        deliver(stack.session)
+        send_to(f"{hung.url} {hook.url}", stack.session, monkeypatch)
         stack.check()
         alerts.tick(stack.session)
         until(hung.asked.is_set)
@@ -300,7 +306,7 @@ def test_a_hung_destination_holds_up_nothing(stack, hook, monkeypatch):
         assert hung.taken == []
         assert "no answer" in sender.send(hung.url, wording.Message("t", "b", "info"), deadline=0.2)
         hung.answers.set()
-        deliver(stack.session)
+        assert {process.wait() for process in outbox.senders.values()} == {0}
 
 
 def test_the_service_tells_of_a_pin_from_the_command_line(stack, project, hook):
