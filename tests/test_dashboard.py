@@ -196,6 +196,9 @@ def test_evidence_opens_by_keyboard_and_gives_the_focus_back(filled, visit):
 def test_what_was_only_compiled_says_so(filled, visit):
     page = visit(filled, "/compiled?toolchain=triton")
     assert page.locator("thead tr").last.locator("th").all_inner_texts()[:3] == ["sm_80", "sm_90a", "sm_100a"]
+    page.get_by_label("Architecture").select_option("sm_100a")
+    press(page, "Filter")
+    assert page.locator("th[scope=colgroup]").all_inner_texts() == ["triton 3.7.1", "triton 3.6.0"]
     page.get_by_role("link", name="compiles").first.click()
     expect(page.get_by_role("dialog")).to_contain_text("triton 3.7.1")
     expect(page.get_by_role("dialog")).to_contain_text("Compiled, not run")

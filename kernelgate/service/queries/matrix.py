@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import func, orm, select
 
+from kernelgate.service.queries import paging
 from kernelgate.service.queries.probes import Answer
 from kernelgate.service.store.schema import CompileRow, ProbeRow
 from kernelgate.status import Status
@@ -92,10 +93,15 @@ def toolchains(db: orm.Session) -> dict[str, list[str]]:
     return dict(sorted(found.items()))
 
 
-def compiled(db: orm.Session, toolchain: str, releases: Sequence[str]) -> Matrix[Build]:
+def architectures(db: orm.Session) -> list[str]:
+    return sorted(db.scalars(select(CompileRow.arch).distinct()), key=natural)
+
+
+def compiled(db: orm.Session, toolchain: str, releases: Sequence[str], arch: str = "") -> Matrix[Build]:
     latest = (
         select(func.max(CompileRow.id))
         .where(CompileRow.toolchain == toolchain, CompileRow.release.in_(releases), CompileRow.status != Status.UNKNOWN)
+        .where(*paging.matching((CompileRow.arch, arch or None)))
         .group_by(CompileRow.name, CompileRow.release, CompileRow.arch)
     )
     query = select(CompileRow.name, CompileRow.release, CompileRow.arch, CompileRow.id, CompileRow.status)

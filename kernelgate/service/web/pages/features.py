@@ -20,7 +20,7 @@ from kernelgate.status import Status
 
 router = APIRouter()
 
-_STACKS, _RELEASES = 7, 2  # to a page
+_COLUMNS = 7  # stacks or releases to a page
 _STATUSES = [status for status in Status if status not in (Status.DONE, Status.RIGHT, Status.DECLINED)]
 
 Chosen = Annotated[Filter, Depends()]
@@ -31,7 +31,7 @@ def on_stacks(view: CurrentView, chosen: Chosen, stack: str = "", offset: Offset
     db = view.session.db
     answers, words = probes.current(db), stack.lower().split()
     wanted = [one for one in view.stacks.values() if _is_meant(one, words) and chosen.wants(answers.get(one.id, {}))]
-    page = paging.of_list(wanted, Window(_STACKS, offset))
+    page = paging.of_list(wanted, Window(_COLUMNS, offset))
     ids = [one.id for one in page.items]
     return view.render(
         "matrix.html",
@@ -74,18 +74,20 @@ def evidence(view: CurrentView, name: str, stack: str | None = None, done: str =
 
 
 @router.get("/compiled")
-def compiled(view: CurrentView, chosen: Chosen, toolchain: str = "", offset: Offset = 0) -> Response:
+def compiled(view: CurrentView, chosen: Chosen, toolchain: str = "", arch: str = "", offset: Offset = 0) -> Response:
     known = matrix.toolchains(view.session.db)
     if toolchain and toolchain not in known:
         raise NotFound(f"nothing was compiled with {toolchain!r}; {suggest(toolchain, known)}")
     toolchain = toolchain or next(iter(known), "")
-    page = paging.of_list(known.get(toolchain, []), Window(_RELEASES, offset))
-    found = matrix.compiled(view.session.db, toolchain, page.items)
+    page = paging.of_list(known.get(toolchain, []), Window(_COLUMNS if arch else 1, offset))
+    found = matrix.compiled(view.session.db, toolchain, page.items, arch)
     return view.render(
         "compiled.html",
         populated=bool(known),
         toolchains=known,
         toolchain=toolchain,
+        archs=matrix.architectures(view.session.db),
+        arch=arch,
         matrix=found,
         families=found.families,
         window=view.pager(page),
