@@ -1,6 +1,7 @@
 """What `check` does when a newer release appears."""
 
 import os
+import re
 import sqlite3
 import time
 
@@ -68,6 +69,13 @@ def test_one_that_cannot_be_resolved_is_recorded_and_stops_nothing_else(user):
     assert tried(report) == [("triton==2.0", "failed"), ("mine==2.0", "tried")]
     assert "nowhere==7" in report["candidates"][0]["reason"]
     assert tried(user.json("check")) == []  # nor is 1.5 tried in its place
+    assert [(row["candidate"], row["regression"]) for row in user.json("report")["candidates"]] == [
+        ("triton==2.0", None),
+        ("mine==2.0", False),
+    ]
+    assert re.search(
+        r"## Releases that were tried\n\n- `triton==2.0` against .*: failed: .*nowhere", user.run("report").stdout
+    )
     user.publish("nowhere", "7")
     assert tried(user.json("check", "--again"))[0] == ("triton==2.0", "tried")
 

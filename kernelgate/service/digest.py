@@ -13,8 +13,9 @@ from kernelgate.service.records import Purpose
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
 from kernelgate.service.sources import text
-from kernelgate.service.store.schema import FlipRow, StackRow, TimingRow, now
+from kernelgate.service.store.schema import AttemptRow, FlipRow, StackRow, TimingRow, now
 from kernelgate.service.target import flip_entry
+from kernelgate.service.upgrades import attempt, verdict_text
 from kernelgate.status import Status
 
 
@@ -37,6 +38,7 @@ def gather(session: Session, start: datetime) -> Entry:
         "end": now().isoformat(),
         "stacks": stacks,
         "releases": list(_releases(session, start, board, histories)),
+        "candidates": list(_candidates(session, start)),
         "flips": [flip_entry(flip) | {"at": flip.at.isoformat()} for flip in flips],
         "benchmarks": list(_benchmarks(session, start, stacks)),
         "leads": leads,
@@ -72,6 +74,21 @@ def _releases(
             "removed": families.group(found.removed if found else [], session.watchlist),
             "landed": [row["feature"] for row in mine if row["first_release"] == version != row["looked_from"]],
             "dropped": [row["feature"] for row in mine if row["dropped_in"] == version],
+        }
+
+
+def _candidates(session: Session, start: datetime) -> Iterator[Entry]:
+    """Each one's latest outcome against each stack."""
+    rows = session.db.scalars(select(AttemptRow).where(AttemptRow.at >= start).order_by(AttemptRow.id))
+    for row in {(row.candidate, row.against, *row.ops): row for row in rows}.values():
+        tried = row.status == attempt.TRIED
+        yield {
+            "candidate": row.candidate,
+            "against": row.against.split(),
+            "ops": row.ops,
+            "status": row.status,
+            "regression": row.details["regression"] if tried else None,
+            "outcome": verdict_text.headline(row.details) if tried else row.reason,
         }
 
 

@@ -26,6 +26,7 @@ def markdown(digest: Entry) -> str:
     sections = {
         "Breaking changes": _breaking(digest),
         "Releases": _releases(digest["releases"]),
+        "Releases that were tried": map(_candidate, digest["candidates"]),
         "Flips": _flips(digest),
         "Benchmarks, new against old": _benchmarks(digest["benchmarks"]),
         "Open actions": table(
@@ -68,6 +69,12 @@ def _releases(releases: Sequence[Entry]) -> Iterator[str]:
         change = f"{landed} {adds}, since {text(release['against'])}{':' if release['added'] else '.'}"
         yield f"- {_title(release)} ({release['channel']})" + (change if release["against"] else "")
         yield from _families(release["added"])
+
+
+def _candidate(row: Entry) -> str:
+    only = f", for {codes(row['ops'])} only" if row["ops"] else ""
+    status = "" if row["status"] == "tried" else f"{row['status']}: "
+    return f"- {code(row['candidate'])} against {codes(row['against'])}{only}: {status}{text(row['outcome'])}"
 
 
 def _families(groups: Mapping[str, Sequence[str]]) -> Iterator[str]:
