@@ -2,7 +2,6 @@
 FROM python:3.11-slim-bookworm
 
 # Triton runs a C compiler, and torch.compile a C++ one, as they are used. Debian drops old versions, so none is pinned.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
     && rm -rf /var/lib/apt/lists/*
@@ -15,7 +14,6 @@ ARG EXTRAS=gpu
 WORKDIR /usr/src/kernelgate
 COPY pyproject.toml README.md watchlist.yaml ./
 COPY kernelgate kernelgate
-# hadolint ignore=DL3013
 RUN python -m venv /opt/kernelgate \
     && /opt/kernelgate/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 

@@ -8,8 +8,10 @@ DEV := .venv
 run: $(RUN)/.ready
 	$(RUN)/bin/kernelgate check $(ARGS)
 
+# The tests start a thousand processes, so the bytecode is made first, even where Python is told not to write it.
 test: $(DEV)/.ready
-	$(DEV)/bin/pytest -n 2 --dist loadfile --ignore tests/gpu $(ARGS)
+	$(DEV)/bin/python -m compileall -q kernelgate
+	$(DEV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .

@@ -5,6 +5,13 @@ import pytest
 import kernelgate
 from kernelgate.flags import lookup
 
+# Files that take minutes go first, so that no process is left to finish one alone.
+SLOW = ["test_try", "test_loop", "test_compiling", "test_newest", "test_scoreboard", "test_install", "test_serve"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SLOW.index(item.path.stem) if item.path.stem in SLOW else len(SLOW))
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):

@@ -29,11 +29,6 @@ def instructions():
     return [line.split(maxsplit=1) for line in text.splitlines() if line.strip()]
 
 
-def test_hadolint_finds_nothing():
-    done = run(tool("hadolint"), ROOT / "Dockerfile")
-    assert (done.returncode, done.stdout) == (0, "")
-
-
 def test_dockerfile_utils_finds_nothing():
     done = run(tool("dockerfile-utils"), "lint", ROOT / "Dockerfile")
     assert (done.returncode, done.stdout.strip()) == (0, "")

@@ -9,6 +9,7 @@ take turns on one GPU. Events go to a pipe of their own. Both hold one JSON obje
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -46,8 +47,7 @@ def main(results_fd: int) -> None:
     context = Context(job["gpu"], job["helpers"], send)
     candidate = Expectation(job["expected"])
     if job["torch"]:
-        with contextlib.suppress(Exception):  # the task that needs it will say why it can't be imported
-            importlib.import_module("torch")
+        _import_torch()
     for module in job["modules"]:
         importlib.import_module(module)
     send({"event": "ready"})
@@ -62,6 +62,15 @@ def main(results_fd: int) -> None:
         if last:
             break
     os._exit(0)  # a variant may have left threads behind
+
+
+def _import_torch() -> None:
+    """A fifth of its time would go on searching for garbage, and a check starts many workers."""
+    gc.disable()
+    with contextlib.suppress(Exception):  # the task that needs it will say why it can't be imported
+        importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()
 
 
 def _run(context: Context, task: dict[str, Any]) -> dict[str, Any]:

@@ -60,6 +60,12 @@ class Service:
         return self._watchlist.error
 
     @property
+    def is_alive(self) -> bool:
+        """Whether its threads are. A service that was never started has none that could die."""
+        timer, runner = self._timer, self._runner
+        return runner is None or bool(runner.is_alive() and timer.running and timer._thread.is_alive())
+
+    @property
     def own_stacks(self) -> list[str]:
         """The ids of this machine's installed stacks, GPUs first. Empty until they have been looked at."""
         return self._stack.ids

@@ -41,7 +41,7 @@ def health(service: CurrentService, response: Response) -> Health:
     try:
         with service.session() as session:
             session.db.scalar(select(func.max(RunRow.id)))
-        well = _is_scheduling(service)
+        well = service.is_alive
     except (KernelgateError, SQLAlchemyError, OSError):
         well = False
     response.status_code = 200 if well else 503
@@ -53,12 +53,6 @@ def metrics(request: Request) -> Response:
     """For Prometheus."""
     text = prometheus.generate_latest(request.app.state.registry)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
-
-
-def _is_scheduling(service: Service) -> bool:
-    """A service that was never started has nothing that could die."""
-    timer, runner = service._timer, service._runner
-    return runner is None or bool(runner.is_alive() and timer.running and timer._thread.is_alive())
 
 
 def registry_of(service: Service) -> prometheus.CollectorRegistry:
@@ -101,7 +95,7 @@ class _State(Collector):
     def collect(self) -> Iterator[Metric]:
         service = self._service
         yield _gauge("info", "The version", ["version"], {(kernelgate.__version__,): 1})
-        yield _gauge("healthy", "Whether the scheduler is alive", [], {(): _is_scheduling(service)})
+        yield _gauge("healthy", "Whether the scheduler is alive", [], {(): service.is_alive})
         broken = service.watchlist_error is not None
         yield _gauge("watchlist_broken", "Whether the watchlist's last edit was refused", [], {(): broken})
         with service.session() as session:
