@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from sqlalchemy import Engine, orm
 
 from kernelgate.flags import paths
@@ -24,7 +23,7 @@ from kernelgate.service.stacks.helpers import Helpers
 from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.stacks.shelf import Shelf
 from kernelgate.service.stacks.supplies import Supplies
-from kernelgate.service.store import database
+from kernelgate.service.store import database, locks
 from kernelgate.service.store.schema import RunRow
 from kernelgate.service.watchlist import Source
 
@@ -113,7 +112,7 @@ class Session:
                 runs.notice_deaths(self.db, self.home)
                 self.db.add(row := RunRow(command=command, python=self.python.path))
                 self.db.flush()
-                stack.enter_context(runs.alive(self.home, row.id))
+                stack.enter_context(runs.alive(self.db, self.home, row.id))
                 self.db.commit()
             self.run_id = row.id
             with self._recorded(), self.exclusive("run"), self.held:
@@ -125,18 +124,8 @@ class Session:
                 yield
                 self.db.commit()
 
-    @contextlib.contextmanager
-    def exclusive(self, what: str) -> Iterator[None]:
-        lock = FileLock(self.home / f"{what}.lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            with self.waiting(f"Waiting for another {what} in {self.home}"):
-                lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def exclusive(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return locks.exclusive(self.engine, self.home, what, self.waiting)
 
     @contextlib.contextmanager
     def waiting(self, why: str) -> Iterator[None]:

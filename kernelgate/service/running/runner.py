@@ -41,7 +41,7 @@ def run_next(session: Session, must_stop: Callable[[], bool]) -> bool:
     run_id = db.scalar(select(RunRow.id).filter_by(status=runs.QUEUED).order_by(RunRow.id).limit(1))
     if run_id is None:
         return False
-    with runs.alive(session.home, run_id):
+    with runs.alive(db, session.home, run_id):
         claimed = runs.move(db, run_id, runs.QUEUED, status=runs.RUNNING, started=now())
         db.commit()
         if not claimed:

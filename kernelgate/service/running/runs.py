@@ -21,7 +21,7 @@ _KEPT = timedelta(days=90)
 
 
 @contextlib.contextmanager
-def alive(home: Path, run_id: int) -> Iterator[None]:
+def alive(db: Session, home: Path, run_id: int) -> Iterator[None]:
     """Held while a run is running. However its process ends, the system lets go. Raises Timeout if another has it."""
     path = home / "runs" / f"{run_id}.lock"
     path.parent.mkdir(exist_ok=True)
@@ -68,7 +68,7 @@ def cancel(db: Session, run_id: int, who: str, why: str) -> RunRow:
 
 def notice_deaths(db: Session, home: Path) -> None:
     for run_id in db.scalars(select(RunRow.id).filter_by(status=RUNNING)).all():
-        with contextlib.suppress(Timeout), alive(home, run_id):
+        with contextlib.suppress(Timeout), alive(db, home, run_id):
             end(db, run_id, INTERRUPTED, error="its process died")
 
 

@@ -1,0 +1,8 @@
+"""The nodes of a fleet."""
+
+revision = "0005"
+down_revision = "0004"
+
+
+def upgrade() -> None:
+    pass
