@@ -2,7 +2,9 @@
 
 import contextlib
 
-from kernelgate.flags import file, paths
+from kernelgate.flags import file, paths, prepared, source
+from kernelgate.flags.packages import Installed
+from kernelgate.flags.stack import identify
 from kernelgate.service.records import CaseInfo, Catalogue, FeatureInfo, OpInfo, Result, VariantInfo
 from kernelgate.service.session import open_session
 from kernelgate.service.store.evidence import EvidenceStore
@@ -14,13 +16,19 @@ FEATURES = [FeatureInfo(name=name, version="1", packages={}, symbol=None, run=No
 REQUIRES = {"fast": ["tma"], "slow": [], "narrow": [], "wrong": [], "future": ["fp4"]}
 
 
+def own_id():
+    """Of this process's CPU stack."""
+    return identify(None, Installed()).id
+
+
 class Stack:
     def __init__(self, session, name=STACK, candidate=None):
         self.session, self.db, self.name = session, session.db, name
         self.flags, self.evidence = FlagStore(self.db, name), EvidenceStore(self.db, name)
         variants = [VariantInfo(name=variant, requires=requires) for variant, requires in REQUIRES.items()]
         cases = [CaseInfo(label=SMALL), CaseInfo(label=LARGE)]
-        self.op = OpInfo(name=OP, version="", digest="", files=[], packages={}, variants=variants, cases=cases)
+        code = {"digest": source.digest([]), "files": [], "packages": {}}
+        self.op = OpInfo(name=OP, version="", variants=variants, cases=cases, **code)
         about = {"description": {"gpu": "H200"}, "loaded": {}, "catalogue": {}, "candidate": candidate}
         self.db.add(StackRow(id=name, last_seen=now(), **about))
         self.edit()
@@ -56,7 +64,7 @@ class Stack:
         self.flags.publish(self.session.home)
 
     def published(self, flag=OP):
-        flags = file.read(paths.flags_file(self.session.home, self.name))[self.name]["flags"]
+        flags = file.read(paths.flags_file(self.session.home, self.name))[prepared.plain_id(self.name)]["flags"]
         assert flags == self.flags.values()
         return flags[flag]
 

@@ -292,8 +292,8 @@ def test_openapi_types_every_reply_and_needs_no_cdn(api):
     document = api.get("/openapi.json").json()
     for path, methods in document["paths"].items():
         for operation in methods.values() if path.startswith("/api/") else ():
-            for reply in operation["responses"].values():
-                assert "$ref" in reply["content"]["application/json"]["schema"], path
+            for status, reply in operation["responses"].items():
+                assert status == "304" or "$ref" in reply["content"]["application/json"]["schema"], path
     assert (api.get("/docs").status_code, api.get("/redoc").status_code) == (404, 404)
 
 

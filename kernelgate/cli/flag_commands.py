@@ -1,14 +1,17 @@
-"""`flags`, and its commands that change a flag by hand or show how it got there."""
+"""`flags`, and its commands that change a flag by hand, show how it got there, or carry flags to other machines."""
 
 import getpass
 import os
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelgate.cli import terminal, views
 from kernelgate.cli.options import FindLinks, Json, Offline, Ops, Python, Watchlist, With, open_session
+from kernelgate.flags import paths
 from kernelgate.service.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,6 +22,9 @@ app = typer.Typer()
 
 Flag = Annotated[str, typer.Argument(metavar="FLAG", help="A feature's name, or an op's.")]
 Stack = Annotated[str | None, typer.Option("--stack", metavar="ID", help="By default, this interpreter's.")]
+Stacks = Annotated[
+    list[str] | None, typer.Option("--stack", metavar="ID", help="Only this stack. May be repeated. By default, all.")
+]
 Bucket = Annotated[str | None, typer.Option("--bucket", metavar="BUCKET", help="One of an op's. By default, all.")]
 Why = Annotated[str, typer.Option("--why", metavar="TEXT", help="The reason, for the flag's history.")]
 Who = Annotated[str | None, typer.Option("--who", metavar="NAME", help="By default, your user name.")]
@@ -35,16 +41,18 @@ def flags(
     watchlist: Watchlist = None,
     json: Json = False,
 ) -> None:
-    """Show the flags of every known stack; or pin, unpin or roll back one."""
+    """Show the flags of every known stack; pin, unpin or roll back one; or export or pull them all."""
     if command := context.invoked_subcommand:
         if any(context.params.values()):  # to ignore --python would be to change another stack's flag
-            raise BadInput(f"options go after the command: kernelgate flags {command} FLAG --option")
+            raise BadInput(f"options go after the command: kernelgate flags {command} … --option")
         return
     from kernelgate.service import explain as reading
 
     with open_session(watchlist, python, with_, find_links, offline) as session:
         stacks = reading.flags(session, op or ())
     (terminal.dump if json else views.flags)(stacks)
+    if (pulled := paths.pulled_file(session.home)).is_file():
+        terminal.line(f"Lookups here read {pulled} instead, for the stacks that it has.", "yellow", stderr=True)
 
 
 @app.command()
@@ -120,6 +128,50 @@ def rollback(
 
     with open_session(watchlist, python) as session:
         _done(session, pins.rollback(session, _stack(session, stack), flag, flip, _who(who), why, "cli", bucket), json)
+
+
+@app.command()
+def export(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Replace this file. By default, stdout.")
+    ] = None,
+    stack: Stacks = None,
+    python: Python = None,
+    watchlist: Watchlist = None,
+    json: Json = False,
+) -> None:
+    """Write one flags file for every stack, with pins applied, for KERNELGATE_FLAGS to name."""
+    from kernelgate.service import delivery
+    from kernelgate.service import explain as reading
+    from kernelgate.service.export import document
+
+    with open_session(watchlist, python) as session:
+        own = [] if python is None else [target.stack.id for target in reading.own_stacks(session)]
+        content = document(session.db, [*(stack or ()), *own])
+    if output is None:
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()  # so that a full disk is an error
+    else:
+        (terminal.dump if json else views.saved)(delivery.save(output, content))
+
+
+@app.command()
+def pull(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A service's address, or an exported file's.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default, the file that lookups here read first."),
+    ] = None,
+    stack: Stacks = None,
+    json: Json = False,
+) -> None:
+    """Fetch a service's exported flags. It sends KERNELGATE_TOKEN, and replaces nothing unless they are sound."""
+    from kernelgate.service import delivery
+
+    found = delivery.pull(url, output or delivery.default_path(), stack or ())
+    (terminal.dump if json else views.saved)(found)
+    if output is None and paths.exported_file() is None:
+        views.shadowed(delivery.checked_here(found["stacks"]))
 
 
 def _stack(session: "Session", given: str | None) -> str:

@@ -74,6 +74,17 @@ def changed(entry: Entry) -> None:
     line("A running program keeps its flags until it restarts, or calls kernelgate.reload().")
 
 
+def saved(entry: Entry) -> None:
+    stacks = f"{len(entry['stacks'])} stack{'s' * (len(entry['stacks']) != 1)}"
+    line(f"Wrote {stacks} to {entry['path']}." if entry["changed"] else f"{entry['path']} is up to date ({stacks}).")
+
+
+def shadowed(stacks: Sequence[str]) -> None:
+    if stacks:
+        words = f"Until that file is deleted, lookups ignore this machine's own checks and pins on {', '.join(stacks)}."
+        line(words, "yellow", stderr=True)
+
+
 def _flips(title: str, flips: Sequence[Entry]) -> None:
     def why(flip: Entry) -> str:
         return (f"{flip['action']} by {flip['who']}: " if flip["action"] else "") + str(flip["reason"])

@@ -1,8 +1,9 @@
 """The flags file: its format, and reading it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 FORMAT = 1
 
@@ -22,16 +23,21 @@ class StackFlags(TypedDict):
     description: dict[str, str]
     flags: dict[str, FlagValue]
     basis: dict[str, Basis]
+    reasons: NotRequired[dict[str, str]]  # for each feature that is off
 
 
-def dumps(stacks: dict[str, StackFlags]) -> bytes:
-    return (json.dumps({"format": FORMAT, "stacks": stacks}, indent=1, sort_keys=True) + "\n").encode()
+def dumps(stacks: Mapping[str, StackFlags]) -> bytes:
+    return f"{_laid_out({'format': FORMAT, 'stacks': stacks}, '')}\n".encode()
 
 
 def read(path: Path) -> dict[str, StackFlags]:
     """The stacks in a flags file. Raises OSError, or ValueError with what is wrong in it."""
+    return loads(path.read_bytes())
+
+
+def loads(content: bytes) -> dict[str, StackFlags]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is damaged ({error})") from None
     if not isinstance(document, dict) or type(document.get("format")) is not int:
@@ -44,12 +50,21 @@ def read(path: Path) -> dict[str, StackFlags]:
     return stacks
 
 
+def _laid_out(value: object, margin: str) -> str:
+    """Sorted, with a line for each key. json's own indent would spread one bucket's fallbacks over several."""
+    if not isinstance(value, Mapping) or not value:
+        return json.dumps(value)
+    lines = (f"{margin} {json.dumps(key)}: {_laid_out(value[key], margin + ' ')}" for key in sorted(value))
+    return "{\n" + ",\n".join(lines) + f"\n{margin}}}"
+
+
 def _is_stack(entry: Any) -> bool:
     return (
         isinstance(entry, dict)
         and _mapping_of(entry.setdefault("description", {}), _is_text)
         and _mapping_of(entry.get("flags"), lambda value: isinstance(value, bool) or _mapping_of(value, _is_text))
         and _mapping_of(entry.get("basis"), _is_basis)
+        and _mapping_of(entry.get("reasons", {}), _is_text)
     )
 
 

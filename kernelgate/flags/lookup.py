@@ -97,19 +97,30 @@ def reload() -> None:
         forget()
 
 
+def digest(device: object = None) -> str:
+    """A short hash of the flags that are active at `device`. Processes that get the same one choose alike.
+
+    `device` is as for `enabled`. It covers pins, overrides and fallbacks, and leaves out flags that are stale.
+    """
+    from kernelgate.flags import active
+
+    with state.lock:
+        return active.digest(device)
+
+
 def ranking(op: Op[..., Any], bucket: str, device: object) -> list[str]:
     """The variants that may run for a bucket, best first."""
     with state.lock:
         short = overrides.short_name(op.name)
-        setting = _setting(op.name, short)
+        setting = overridden(op.name, short)
         if setting is False:
             return []
         if isinstance(setting, str):
-            if problem := _cannot_force(op.name if _setting(op.name) == setting else short, setting):
+            if problem := _cannot_force(op.name if overridden(op.name) == setting else short, setting):
                 warn(f"KERNELGATE_OVERRIDE: {problem}", topic=op.name)
                 return []
-            return [] if any(_setting(feature) is False for feature in op.variants[setting].requires) else [setting]
-        stacks, _ = _stacks(device)
+            return [] if any(overridden(feature) is False for feature in op.variants[setting].requires) else [setting]
+        stacks, _ = stacks_at(device)
         names = stacks[0].ranking(op.name, bucket) if len(stacks) == 1 else []
         return [
             name
@@ -134,13 +145,13 @@ def warn(message: str, topic: str) -> None:
 def _enabled(name: str, device: object) -> tuple[bool, bool]:
     ops = overrides.matching(name, registry)
     full = ops[0] if len(ops) == 1 else name
-    setting = _setting(full, overrides.short_name(full) if ops else None)
+    setting = overridden(full, overrides.short_name(full) if ops else None)
     if isinstance(setting, str) and not ops:
         warn(f"{name} is taken as off: a feature is overridden with on or off, not {setting!r}", topic=name)
         return False, True
     if setting is not None and not (ops and setting is True):
         return bool(setting), True
-    stacks, final = _stacks(device)
+    stacks, final = stacks_at(device)
     return bool(stacks) and all(stack.value(full) for stack in stacks), final
 
 
@@ -153,15 +164,20 @@ def _cannot_force(name: str, variant: str) -> str | None:
     return None
 
 
-def _setting(name: str, short: str | None = None) -> Setting | None:
+def overridden(name: str, short: str | None = None) -> Setting | None:
+    return overrides.find(layers(), name, short)
+
+
+def layers() -> list[Layer]:
+    """KERNELGATE_OVERRIDE, and then each open `override`."""
     if state.environment is None:
         state.environment, problems = overrides.parse(os.environ.get("KERNELGATE_OVERRIDE", ""))
         for problem in problems:
             warn(problem, topic=problem)
-    return overrides.find([state.environment, *state.layers], name, short)
+    return [state.environment, *state.layers]
 
 
-def _stacks(device: object) -> tuple[list[StackTable], bool]:
+def stacks_at(device: object) -> tuple[list[StackTable], bool]:
     if state.table is None:
         from kernelgate.flags.table import Table  # json, hashlib and NVML stay out of `import kernelgate`
 

@@ -1,5 +1,6 @@
 """Where the state lives."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -17,12 +18,28 @@ def flags_file(state: Path, stack_id: str) -> Path:
     return state / "flags" / f"{stack_id}.json"
 
 
+def reasons_file(state: Path, stack_id: str) -> Path:
+    return state / "reasons" / f"{stack_id}.json"
+
+
+def pulled_file(state: Path) -> Path:
+    return state / "pulled.json"
+
+
+def exported_file() -> Path | None:
+    """The one that KERNELGATE_FLAGS names."""
+    chosen = os.environ.get("KERNELGATE_FLAGS", "").strip()
+    return Path(chosen).expanduser() if chosen else None
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace a file so that a reader, even after a power cut, sees all of the old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
         with draft.open("xb") as stream:
+            with contextlib.suppress(OSError):  # whoever could read the old file can read the new, whatever our umask
+                draft.chmod(path.stat().st_mode & 0o777)
             stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())

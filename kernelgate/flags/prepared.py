@@ -6,7 +6,7 @@ A candidate with such a package has the installed stack's id, and mustn't change
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from kernelgate.flags import file, paths
@@ -30,12 +30,29 @@ def packages_of(entry: file.StackFlags | None) -> dict[str, str]:
 
 
 def find(home: Path, stack_id: str, version_of: Callable[[str], str | None]) -> file.StackFlags | None:
-    """Of the prepared flags that fit what is installed, those that name the most packages."""
-    fitting = []
+    """As `choose`, among the state folder's."""
+    entries = []
     for path in sorted(paths.flags_file(home, stack_id).parent.glob(f"{stack_id}+*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError):
-            entry = file.read(path)[stack_id]
-            packages = packages_of(entry)
-            if packages and all((version_of(name) or "") == version for name, version in packages.items()):
-                fitting.append(entry)
-    return max(fitting, key=lambda entry: len(packages_of(entry)), default=None)
+            entries.append(file.read(path)[stack_id])
+    return choose(entries, version_of)
+
+
+def choose(entries: Iterable[file.StackFlags], version_of: Callable[[str], str | None]) -> file.StackFlags | None:
+    """Of the prepared flags that fit what is installed, those that name the most packages."""
+
+    def fits(entry: file.StackFlags) -> bool:
+        packages = packages_of(entry)
+        return bool(packages) and all((version_of(name) or "") == version for name, version in packages.items())
+
+    return max(filter(fits, entries), key=lambda entry: len(packages_of(entry)), default=None)
+
+
+def laid_over(entry: file.StackFlags, over: file.StackFlags) -> file.StackFlags:
+    basis = {name: kept for name, kept in entry["basis"].items() if name not in over["flags"]} | over["basis"]
+    # A feature that the candidate has no flag for keeps the stack's, and so its reason too.
+    reasons = over.get("reasons", {}) | {
+        name: kept for name, kept in entry.get("reasons", {}).items() if name not in over["flags"]
+    }
+    flags = entry["flags"] | over["flags"]
+    return file.StackFlags(description=over["description"], flags=flags, basis=basis, reasons=reasons)

@@ -1,65 +1,70 @@
 """The flags of every stack that this process can see, read once."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
-from kernelgate.flags import file, gpus, paths, prepared, source
+from kernelgate.flags import file, gpus, source
+from kernelgate.flags.loading import Found, Loader
 from kernelgate.flags.packages import Installed
-from kernelgate.flags.stack import Stack, identify
-
-_NO_FLAGS = file.StackFlags(description={}, flags={}, basis={})
+from kernelgate.flags.stack import identify
 
 
 class StackTable:
     """One stack's flags. It reports what is wrong with them when they are first asked for."""
 
-    def __init__(self, stack: Stack, installed: Installed, warn: Callable[[str], None]) -> None:
+    def __init__(self, found: Found, installed: Installed, warn: Callable[[str], None]) -> None:
         self._installed, self._warn = installed, warn
-        self._current: dict[str, bool] = {}
-        self._entry, self.problem = _load(stack, installed)
+        self._changed: dict[str, str] = {}
+        self.found, self.problem = found, found.problem
 
     def value(self, name: str) -> file.FlagValue:
         if self.problem:
             self._warn(self.problem)
-        value = self._entry["flags"].get(name, False)
-        return value if value and self._is_current(name) else False
+        value = self.found.entry["flags"].get(name, False)
+        if value and name not in self._changed:
+            changed = self._changed[name] = self.changed(name)
+            if changed:
+                self._warn(f"the flag {name} is stale: {changed} changed since it was set")
+        return value if value and not self._changed[name] else False
 
     def names(self) -> list[str]:
-        return list(self._entry["flags"])
+        return list(self.found.entry["flags"])
 
     def ranking(self, op: str, bucket: str) -> list[str]:
         """The variant that won the bucket, then the others that beat the baseline there."""
         winners = self.value(op)
         if not isinstance(winners, dict) or bucket not in winners:
             return []
-        return [winners[bucket], *self._entry["basis"].get(op, {}).get("fallbacks", {}).get(bucket, [])]
+        return [winners[bucket], *self.fallbacks(op).get(bucket, [])]
 
-    def _is_current(self, name: str) -> bool:
-        if name not in self._current:
-            basis = self._entry["basis"].get(name, {})
-            changed = [
-                package
-                for package, version in basis.get("packages", {}).items()
-                if self._installed.version(package) != version
-            ]
-            if "files" in basis and source.digest(basis["files"]) != basis.get("digest"):
-                changed.append("its source")
-            self._current[name] = not changed
-            if changed:
-                self._warn(f"the flag {name} is stale: {' and '.join(changed)} changed since it was set")
-        return self._current[name]
+    def fallbacks(self, op: str) -> dict[str, list[str]]:
+        return self.found.entry["basis"].get(op, {}).get("fallbacks", {})
+
+    def changed(self, name: str) -> str:
+        """What makes a flag stale, if anything does. Only a lookup settles that for good, and warns."""
+        if name in self._changed:
+            return self._changed[name]
+        basis = self.found.entry["basis"].get(name, {})
+        packages = basis.get("packages", {})
+        changed = [package for package, version in packages.items() if self._installed.version(package) != version]
+        if "files" in basis and source.digest(basis["files"]) != basis.get("digest"):
+            changed.append("its source")
+        return " and ".join(changed)
 
 
 class Table:
     def __init__(self, warn: Callable[[str], None]) -> None:
         installed = Installed()
+        loader = Loader(installed)
+
+        def table(gpu: gpus.Gpu | None) -> StackTable:
+            return StackTable(loader.load(identify(gpu, installed)), installed, warn)
+
         self._slots = gpus.visible()
-        self._cpu = StackTable(identify(None, installed), installed, warn)
-        if self._slots and not os.environ.get("KERNELGATE_FLAGS"):
-            self._cpu.problem = ""  # `check` leaves the CPU stack of a GPU machine alone, so no file is expected
+        self._cpu = table(None)
+        if self._slots and self._cpu.found.absent:
+            self._cpu.problem = ""  # `check` leaves the CPU stack of a GPU machine alone, so no flags are expected
         models = {gpu[1:]: gpu for slot in self._slots for gpu in slot}
-        self._models = {model: StackTable(identify(gpu, installed), installed, warn) for model, gpu in models.items()}
+        self._models = {model: table(gpu) for model, gpu in models.items()}
 
     def stacks(self, device: object) -> tuple[list[StackTable], bool]:
         """The stacks that must all agree for a flag to be on at `device`, and whether that list is final."""
@@ -90,29 +95,3 @@ def _parse(device: object) -> tuple[str, int | None]:
     if isinstance(getattr(device, "type", None), str):
         return device.type, device.index  # type: ignore[attr-defined]
     raise TypeError(f"a device is a torch.device, a string or a GPU's index, not a {type(device).__name__}")
-
-
-def _load(stack: Stack, installed: Installed) -> tuple[file.StackFlags, str]:
-    try:
-        if exported := os.environ.get("KERNELGATE_FLAGS", "").strip():
-            return _read(Path(exported).expanduser(), stack)
-        home = paths.home()
-    except RuntimeError as error:  # a user with no home folder, as in some containers
-        return _NO_FLAGS, f"the flags can't be found ({error}); set KERNELGATE_HOME"
-    entry, problem = _read(paths.flags_file(home, stack.id), stack)
-    if (over := prepared.find(home, stack.id, installed.version)) is None:
-        return entry, problem
-    basis = {name: kept for name, kept in entry["basis"].items() if name not in over["flags"]} | over["basis"]
-    return file.StackFlags(description=over["description"], flags=entry["flags"] | over["flags"], basis=basis), ""
-
-
-def _read(path: Path, stack: Stack) -> tuple[file.StackFlags, str]:
-    try:
-        stacks = file.read(path)
-    except FileNotFoundError:
-        return _NO_FLAGS, f"there are no flags for this stack at {path}"
-    except (OSError, ValueError) as error:
-        return _NO_FLAGS, f"the flags file {path} can't be used: {error}"
-    if stack.id not in stacks:
-        return _NO_FLAGS, f"the flags file {path} has nothing for this stack ({stack.id})"
-    return stacks[stack.id], ""

@@ -8,7 +8,7 @@ from sqlalchemy import orm, select
 
 from kernelgate.flags import overrides
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service import markup
+from kernelgate.service import export, markup
 from kernelgate.service.errors import BadInput, Conflict, NotFound, Unfinished, suggest
 from kernelgate.service.records import FeatureInfo, OpInfo
 from kernelgate.service.report import Entry
@@ -172,6 +172,9 @@ class _Action:
         except OSError as error:
             kept = f"the {command} is recorded, but" if self.flips else "nothing changed, since"
             raise Unfinished(f"{kept} the flags file can't be written: {error.strerror}") from None
+        export.keep_reasons(self.session.db, self.session.home, self.store.stack_id)
+        if warning := export.shadow(self.session.home, self.store.stack_id):
+            self.session.progress.say(warning)
 
     def _record(self, command: str, bucket: str | None, before: Mapping[str, bool | dict[str, str]]) -> None:
         db, time = self.session.db, now()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from kernelgate.service import survey
+from kernelgate.service import export, survey
 from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.executors import Task
 from kernelgate.service.records import FeatureInfo, Result
@@ -71,7 +71,11 @@ def flip(target: Target, features: Sequence[FeatureInfo]) -> None:
             Status.UNKNOWN,
         ):
             target.report.regressions.append(f"{feature.name} was on, and is now {row.status}: {row.reason}")
-    target.flags.publish(target.session.home)
+    session = target.session
+    target.flags.publish(session.home)
+    export.keep_reasons(session.db, session.home, target.stack.id)
+    if warning := export.shadow(session.home, target.stack.id):
+        session.progress.say(warning)
 
 
 def named(target: Target, names: Sequence[str]) -> list[FeatureInfo]:

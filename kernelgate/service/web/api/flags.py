@@ -1,12 +1,12 @@
 """Routes that read flags, and those that pin, unpin and roll back."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
-from kernelgate.service import pins
+from kernelgate.service import delivery, export, pins
 from kernelgate.service.errors import Conflict
 from kernelgate.service.queries import flags, stacks
 from kernelgate.service.queries.paging import MAX_ID, Page
@@ -43,6 +43,26 @@ class RollbackAction(FlagAction):
 class Change(BaseModel):
     flag: flags.Flag = Field(description="As it now stands.")
     flips: list[flags.Flip] = Field(description="What was recorded, with the changes to flags that depend on it.")
+
+
+class FlagsFile(BaseModel):
+    format: int
+    stacks: dict[str, dict[str, Any]] = Field(description="By id: `description`, `flags`, `basis` and `reasons`.")
+
+
+@router.get("/export", response_model=FlagsFile, responses={304: {"description": "Unchanged"}})
+def export_flags(
+    request: Request,
+    session: CurrentSession,
+    stack: Annotated[list[str] | None, Query(description="A stack's id. May be repeated. By default, all.")] = None,
+) -> Response:
+    """The bytes that `kernelgate flags export` writes. Send their ETag as If-None-Match to get 304."""
+    content = export.document(session.db, [stacks.known(session.db, one) for one in stack or ()])
+    tag = delivery.etag(content)
+    # A proxy that compresses makes the tag weak.
+    if tag in (given.strip().removeprefix("W/") for given in request.headers.get("if-none-match", "").split(",")):
+        return Response(status_code=304, headers={"ETag": tag})
+    return Response(content, headers={"ETag": tag}, media_type="application/json")
 
 
 @router.get("/flags")

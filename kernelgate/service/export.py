@@ -1,0 +1,95 @@
+"""One flags file for many stacks, made from the database alone. The same flags always give the same bytes."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from sqlalchemy import orm, select
+
+from kernelgate.flags import file, paths, prepared
+from kernelgate.service import markup
+from kernelgate.service.errors import NotFound, suggest
+from kernelgate.service.store.flags import Flag, FlagStore
+from kernelgate.service.store.schema import ProbeRow, StackRow
+from kernelgate.status import Status
+
+_MOST_CHARACTERS = 400
+# What differs from one machine or run to the next, or may be a secret.
+_PASSING = {
+    r"\b[a-zA-Z][\w+.-]{0,30}://[^\s'\"]+": "<url>",
+    r"(?<![\w./)\]])(?:-[IL])?~?/[^\s'\"`,;:()<>]+": "<path>",
+    r"\b0x[0-9a-fA-F]{9,}": "<address>",
+}
+
+
+def document(db: orm.Session, chosen: Sequence[str] = ()) -> bytes:
+    """Every stack that has flags, candidates too. A chosen stack brings what lookups lay over it, or lay it over."""
+    known = db.scalars(select(StackRow.id)).all()
+    for stack_id in chosen:
+        if stack_id not in known:
+            raise NotFound(f"no stack has the id {stack_id!r}; {suggest(stack_id, known)}")
+    named = {*chosen, *map(prepared.plain_id, chosen)}
+    wanted = [one for one in known if not chosen or one in named or prepared.plain_id(one) in chosen]
+    entries = {stack_id: entry(db, stack_id) for stack_id in wanted}
+    if not (stacks := {stack_id: found for stack_id, found in entries.items() if found["flags"]}):
+        raise NotFound("there are no flags to export yet; run `kernelgate check`")
+    return file.dumps(stacks)
+
+
+def entry(db: orm.Session, stack_id: str) -> file.StackFlags:
+    store = FlagStore(db, stack_id)
+    flags = store.in_force()
+    return file.StackFlags(
+        description=db.scalars(select(StackRow.description).filter_by(id=stack_id)).one(),
+        flags={flag.name: flag.value for flag in flags},
+        basis={flag.name: flag.basis for flag in flags if flag.value and any(flag.basis.values())},
+        reasons=_reasons(store, flags),
+    )
+
+
+def keep_reasons(db: orm.Session, home: Path, stack_id: str) -> None:
+    """For tests on this machine, which read no database. Without the file they only say less when they skip."""
+    path, content = paths.reasons_file(home, stack_id), file.dumps({stack_id: entry(db, stack_id)})
+    with contextlib.suppress(OSError):
+        if not path.is_file() or path.read_bytes() != content:
+            paths.write_atomically(path, content)
+
+
+def shadow(home: Path, stack_id: str) -> str | None:
+    """A warning, if lookups on this machine won't see what is published for a stack."""
+    path = paths.pulled_file(home)
+    with contextlib.suppress(OSError, ValueError):
+        if prepared.plain_id(stack_id) in file.read(path):
+            return f"Lookups here read stack {stack_id} from {path}; delete that file to use this machine's own flags"
+    return None
+
+
+def _reasons(store: FlagStore, flags: Sequence[Flag]) -> dict[str, str]:
+    """Each goes after "NAME is"."""
+    versions = {flag.name: flag.version for flag in flags if flag.value is False}
+    unprobed = {feature.name for feature in store.catalogue().features} - {flag.name for flag in flags}
+    reasons = dict.fromkeys((*versions, *unprobed), f"{Status.UNKNOWN}: it hasn't been probed")
+    columns = select(ProbeRow.name, ProbeRow.version, ProbeRow.status, ProbeRow.reason)
+    query = columns.where(ProbeRow.stack_id == store.stack_id, ~ProbeRow.retired).order_by(ProbeRow.id)
+    answered = set()
+    for name, version, status, reason in store.db.execute(query):
+        if versions.get(name) != version or (status == Status.UNKNOWN and name in answered):
+            continue
+        if status != Status.UNKNOWN:
+            answered.add(name)
+        # Asked again, a probe may quote other figures, such as the memory that was free. That is no news.
+        if _wording(said := f"{status}: {_lasting(reason)}") != _wording(reasons[name]):
+            reasons[name] = said
+    return reasons | {pin.flag: f"pinned off: {_lasting(pin.why)}" for pin in store.pins() if pin.value is False}
+
+
+def _lasting(reason: str) -> str:
+    text = markup.plain(reason)
+    for pattern, mark in _PASSING.items():
+        text = re.sub(pattern, mark, text)
+    return text[:_MOST_CHARACTERS]
+
+
+def _wording(reason: str) -> str:
+    return re.sub(r"[\d.]+", "", reason)
