@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import kernelgate
-from kernelgate.cli import flag_commands, serve_command, terminal
+from kernelgate.cli import flag_commands, init_command, serve_command, terminal
 from kernelgate.cli import release_commands as upstream
 from kernelgate.cli import stack_commands as stack
 from kernelgate.cli import upgrade_commands as upgrade
@@ -18,6 +18,7 @@ from kernelgate.service.errors import KernelgateError, Unfinished
 
 app = typer.Typer(help=kernelgate.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
+    init_command.init,
     *(stack.check, upstream.poll, upstream.sources, upstream.releases, upstream.has, upstream.diff, upstream.features),
     *(
         stack.probe,

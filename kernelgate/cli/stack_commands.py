@@ -13,6 +13,9 @@ def check(
     op: Ops = None,
     again: Annotated[bool, typer.Option("--again", help="Set the stored evidence aside, and gather it anew.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Also try a new torch, which takes gigabytes.")] = False,
+    forget_recorded: Annotated[
+        bool, typer.Option("--forget-recorded", help="First drop the recorded calls, and the evidence on them.")
+    ] = False,
     offline: Offline = False,
     strict: Strict = False,
     python: Python = None,
@@ -23,8 +26,11 @@ def check(
 ) -> None:
     """Run the whole loop once: poll, probe, trial, rerun and flip; then try each newer release."""
     from kernelgate.service import check as loop
+    from kernelgate.service import recorded
 
-    with open_session(watchlist, python, with_, find_links, offline) as session:
+    with open_session(watchlist, python, with_, find_links, offline) as session, session.run("check"):
+        if forget_recorded:
+            recorded.forget(session, op or ())
         loop.check(session, op or (), again=again, full=full)
     if json:
         terminal.dump(dataclasses.asdict(session.report))
@@ -97,4 +103,10 @@ def explain(
 
     with open_session(watchlist, python, with_, find_links, offline) as session:
         entries = reading.explain(session, flag)
-    (terminal.dump if json else views.explanation)(entries)
+    if json:
+        terminal.dump(entries)
+        return
+    for entry in entries:
+        views.explanation([entry])
+        rows = [(row["case"], row["calls"], row["skipped"] or "") for row in entry.get("recorded", [])]
+        terminal.table("Recorded cases", rows, ("case", "calls", "not trialled because"), right=(1,))

@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     requires: tuple[str, ...]
     accepts: Callable[..., bool] | None
     packages: tuple[str, ...]
+    call: Callable[..., Any]  # the function, taking its arguments as the baseline does
 
 
 class Spec(NamedTuple):
@@ -39,6 +40,7 @@ class Spec(NamedTuple):
     flops: Callable[..., float] | None
     bytes: Callable[..., float] | None
     packages: tuple[str, ...]
+    fill: Callable[..., Any] | None
 
 
 class Op(Generic[P, R]):
@@ -62,6 +64,10 @@ class Op(Generic[P, R]):
                 raise ValueError(
                     f"{self.name}: mutates names {name!r}, but the parameters are {', '.join(self._named)}"
                 )
+        written = [self.positional[key] if isinstance(key, int) else key for key in spec.mutates]
+        written += [p.name for p in parameters if p.name == "out" and (p.default is None or p.kind == p.KEYWORD_ONLY)]
+        self.written = tuple(dict.fromkeys(written))
+        self.replaced: Callable[..., Any] | None = None  # the baseline of the op that had this name before
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         torch = modules.get("torch")
@@ -93,10 +99,13 @@ class Op(Generic[P, R]):
             raise ValueError(f"{self.name}: a variant's name is letters, digits and '_-.', and can't be {name!r}")
 
         def register(function: F) -> F:
+            from kernelgate.flags import signatures
+
             if name in self.variants:
                 raise ValueError(f"{self.name} already has a variant named {name!r}")
+            call = signatures.conformed(function, self.baseline)
             with lookup.state.lock:
-                self.variants[name] = Variant(function, _names(requires), accepts, _names(packages))
+                self.variants[name] = Variant(function, _names(requires), accepts, _names(packages), call)
                 lookup.forget()
             return function
 
@@ -110,11 +119,25 @@ class Op(Generic[P, R]):
         return self._choose_or_baseline(args, kwargs)
 
     def function(self, name: str) -> Callable[..., R]:
-        return self.baseline if name == BASELINE else self.variants[name].function
+        return self.baseline if name == BASELINE else self.variants[name].call
 
     def bucket(self, /, *args: Any, **kwargs: Any) -> str:
         """The name of this call's bucket, as it stands in the op's flag."""
-        return buckets.label(self._describe(args, kwargs)[0])
+        return buckets.label(self.describe(args, kwargs)[0])
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that were given. Bound by hand, since torch.compile traces this."""
+        given = {}
+        for position, value in enumerate(args):
+            given[self.positional[position] if position < len(self.positional) else str(position)] = value
+        return {**given, **kwargs}
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[buckets.Facts, Any]:
+        given = {**self._defaults, **self.named(args, kwargs)}  # f(x), f(x=x) and f(x, dim=-1) share a bucket
+        names = [name for name in self._named if name in given]
+        names += sorted([name for name in given if name not in self._named])
+        size_class = None if self.spec.bucket is None else (self.spec.bucket(*args, **kwargs),)
+        return buckets.describe(modules.get("torch"), [(name, given[name]) for name in names], size_class)
 
     def __reduce__(self) -> str:
         return self.baseline.__qualname__
@@ -124,7 +147,11 @@ class Op(Generic[P, R]):
 
     def _remember(self, torch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., R]:
         with lookup.state.lock:
-            function = self.function(self._choose_or_baseline(args, kwargs))
+            function = self.function(name := self._choose_or_baseline(args, kwargs))
+            if name == BASELINE and self.variants and _is_recording():
+                from kernelgate.flags import recording
+
+                function = recording.counted(torch, self, args, kwargs)
             if len(self.memo) >= memo.MOST_KEYS:
                 self.memo.clear()
             if self._key is _no_key_yet:
@@ -133,18 +160,8 @@ class Op(Generic[P, R]):
                 self.memo[self._key(*args, **kwargs)] = function
         return function
 
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[buckets.Facts, Any]:
-        # Bound by hand, since torch.compile traces this; f(x), f(x=x) and f(x, dim=-1) share a bucket.
-        given = {**self._defaults, **kwargs}
-        for position, value in enumerate(args):
-            given[self.positional[position] if position < len(self.positional) else str(position)] = value
-        names = [name for name in self._named if name in given]
-        names += sorted([name for name in given if name not in self._named])
-        size_class = None if self.spec.bucket is None else (self.spec.bucket(*args, **kwargs),)
-        return buckets.describe(modules.get("torch"), [(name, given[name]) for name in names], size_class)
-
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        facts, device = self._describe(args, kwargs)
+        facts, device = self.describe(args, kwargs)
         for name in _ranking(self.name, facts, device).split():
             if name in self.variants:
                 accepts = self.variants[name].accepts
@@ -176,6 +193,7 @@ def op(
     flops: Callable[..., float] | None = None,
     bytes: Callable[..., float] | None = None,
     packages: Sequence[str] = (),
+    fill: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make a function the baseline of an op, which `kernelgate check` trials against its variants.
 
@@ -186,9 +204,10 @@ def op(
     tolerance: the error allowed in an element, as a share of its size plus the output's root mean square.
     reference: the right answer, from the arguments in higher precision. The default is the baseline.
     compare: `compare(output, reference)` replaces the numeric test; it fails by returning False or asserting.
-    mutates: the parameters that the op writes to, by name or position.
+    mutates: the parameters that the op writes to, by name or position. An `out=` needn't be named.
     flops, bytes: `flops(**case)` is the work in one call, for rates in benchmarks.
     packages: other distributions that the op uses: a new version of one brings new trials.
+    fill: takes the arguments rebuilt from a recorded call, and writes valid values into them; False skips the call.
     """
     for label, given in (("cases", cases), ("edge_cases", edge_cases)):
         if isinstance(given, Mapping) or not all(isinstance(case, Mapping) for case in given):
@@ -209,6 +228,7 @@ def op(
         flops=flops,
         bytes=bytes,
         packages=_names(packages),
+        fill=fill,
     )
 
     def register(baseline: Callable[P, R]) -> Op[P, R]:
@@ -222,6 +242,7 @@ def op(
                 and "__main__" not in (old.__module__, new.__module__)
             ):
                 raise ValueError(f"two ops are named {new.name}: in {old.__module__} and in {new.__module__}")
+            new.replaced = old and old.baseline
             lookup.forget()
             lookup.registry[new.name] = new
         return new
@@ -232,6 +253,10 @@ def op(
 @lookup.constant_when_compiled
 def _ranking(op_name: str, facts: buckets.Facts, device: object) -> str:
     return " ".join(lookup.ranking(lookup.registry[op_name], buckets.label(facts), device))
+
+
+def _is_recording() -> bool:
+    return os.environ.get("KERNELGATE_RECORD", "").strip().lower() in ("1", "on", "true", "yes")
 
 
 def _no_key_yet(*args: Any, **kwargs: Any) -> memo.Key:

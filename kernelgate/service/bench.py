@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service import probing, stack_benchmarks, survey
+from kernelgate.service.decide import all_cases
 from kernelgate.service.records import Comparison, OpInfo, Purpose, Result, Subject, Timing
 from kernelgate.service.report import Entry
 from kernelgate.service.session import Session
@@ -53,10 +54,11 @@ def _rows(target: Target, timings: Sequence[tuple[Subject, Timing, Result]]) -> 
 
 
 def _eligible(target: Target, op: OpInfo) -> list[Comparison]:
-    right = {(check.variant, check.case) for check in target.evidence.of(op, []).checks if check.status == Status.RIGHT}
+    evidence = target.evidence.of(op, [])
+    right = {(check.variant, check.case) for check in evidence.checks if check.status == Status.RIGHT}
     return [
         Comparison(Purpose.BENCH, variant.name, BASELINE, case.label)
-        for case in op.cases
+        for case in all_cases(op, evidence)
         for variant in op.variants
         if case.timed and (variant.name, case.label) in right
     ]

@@ -1,6 +1,6 @@
 """The promotion rule. Evidence goes in; out come an op's flag, the reasons, and the evidence that is still wanted."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,13 +8,15 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service.records import Comparison, Evidence, OpInfo, Pairing, Purpose, VariantInfo
+from kernelgate.service.records import CaseInfo, Comparison, Evidence, OpInfo, Pairing, Purpose, VariantInfo
 from kernelgate.status import FAILURES, Status
 
 MARGIN = 1.02
 PROCESSES = 3
 # The rerun is one more draw from the same noise. Held to the full margin, it would undo half of the true 2% gains.
 RERUN_MARGIN = 1.01
+# A recorded call may hang the baseline or fill the GPU every time, and each check would wait for it.
+RECORDED_TRIES = 3
 
 
 class Standing(Enum):
@@ -67,11 +69,13 @@ def decide(op: OpInfo, evidence: Evidence, current: Mapping[str, str]) -> Decisi
             decision.off[variant.name] = why
 
     checks = {(check.variant, check.case): check for check in evidence.checks if check.status != Status.UNKNOWN}
+    tries = Counter((check.variant, check.case) for check in evidence.checks)
     entrants: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in (variant.name for variant in op.variants if variant.name not in decision.off):
-        for case in op.cases:
+        for case in all_cases(op, evidence):
             if (check := checks.get((name, case.label))) is None:
-                decision.checks_wanted.append((name, case.label))
+                if case.label not in evidence.recorded or tries[name, case.label] < RECORDED_TRIES:
+                    decision.checks_wanted.append((name, case.label))
             elif case.timed and check.status == Status.RIGHT and check.bucket is not None:
                 entrants[check.bucket][name].append(case.label)
 
@@ -82,6 +86,10 @@ def decide(op: OpInfo, evidence: Evidence, current: Mapping[str, str]) -> Decisi
     for bucket, cases in entrants.items():
         _Contest(decision, timings, bucket, cases).settle(current.get(bucket))
     return decision
+
+
+def all_cases(op: OpInfo, evidence: Evidence) -> list[CaseInfo]:
+    return [*op.cases, *(CaseInfo(label=call) for call in evidence.recorded)]
 
 
 def _failure(variant: str, evidence: Evidence) -> str | None:

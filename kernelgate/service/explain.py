@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from kernelgate.flags import overrides
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service import pins, survey
+from kernelgate.service import pins, recorded, survey
 from kernelgate.service.decide import decide
 from kernelgate.service.errors import BadInput, suggest
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo, StackInfo
@@ -163,6 +163,7 @@ def _op(target: Target, op: OpInfo) -> Entry:
             {"bucket": bucket, "choice": in_force.get(bucket, BASELINE), "reasons": reasons}
             for bucket, reasons in (decision.reasons | untimed).items()
         ],
+        "recorded": recorded.described(target.session.db, target.stack.id, op, evidence),
         "checks": [_row(row, "variant", "case", "bucket") for row in checks],
         "timings": [_row(row, "purpose", "variant", "rival", "case") | (row.pairing or {}) for row in timings],
         "reproduce": _command(target.session, "check", "--op", op.name, "--again", "--offline"),

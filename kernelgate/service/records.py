@@ -19,6 +19,7 @@ class Result(BaseModel, extra="allow"):
     output: str = ""
     faulty: bool = False  # unknown because of a mistake in the op's definition, which trying again won't mend
     refused: bool = False  # unknown because something else was loaded in a candidate's place
+    astray: bool = False  # declined because a recorded call, once rebuilt, fell in another bucket
 
 
 class StackInfo(BaseModel):
@@ -126,3 +127,4 @@ class Evidence:
     features_on: frozenset[str]
     checks: tuple[Check, ...] = ()
     timings: tuple[Timing, ...] = ()
+    recorded: tuple[str, ...] = ()  # the cases that were made from programs' calls, besides the op's own

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from kernelgate.flags import call_text
+from kernelgate.service import recorded
 from kernelgate.service.decide import Decision, Standing, decide, judge
 from kernelgate.service.executors import Task
 from kernelgate.service.records import Comparison, Evidence, OpInfo, Purpose, Result, Timing
@@ -25,6 +27,10 @@ class Trials:
 
     def settle(self) -> None:
         """Gather all that the decisions need."""
+        self.check_correctness()  # which shows the buckets that have cases already
+        off = {name: decision.off for name, decision in self.decisions().items()}
+        # An op's calls wait for a stack where some variant of it can run.
+        recorded.adopt(self.target, [op for op in self.ops.values() if len(off[op.name]) < len(op.variants)])
         self.check_correctness()
         self.time_contenders()
         while self.rerun():  # a flip that is taken back leaves the bucket to the runner-up
@@ -37,11 +43,17 @@ class Trials:
                 self._report.skip(f"{name}:{variant}", decision.off[variant])
         tasks = [
             {"kind": "check", "op": name, "variant": variant, "case": case, "group": f"{name} {variant}"}
+            | recorded.terms(self.target, self.ops[name], case)
             for name, decision in decisions.items()
             for variant, case in decision.checks_wanted
+            if (name, (variant, case)) not in self._unanswerable
         ]
         for task, result in self._under_each_ptxas(tasks):
             op = self.ops[task["op"]]
+            self._unanswerable.add((op.name, (task["variant"], task["case"])))
+            if result.astray:
+                recorded.drop(self.target, op, task["case"], f"it was in the bucket {task['bucket']}; {result.reason}")
+                continue
             self.target.evidence.add_check(self.target.session.run_id, op, task["variant"], task["case"], result)
             self._note(op, task["variant"], task["case"], "check", result)
 
@@ -131,7 +143,9 @@ class Trials:
     def _note(
         self, op: OpInfo, variant: str, case: str, kind: str, result: Result, speedup: float | None = None
     ) -> None:
-        if result.faulty:
+        if result.details.get("unusable") or (call_text.is_recorded(case) and result.status == Status.UNKNOWN):
+            self._report.skip(f"{op.name} on {case}", result.reason)
+        elif result.faulty:
             self._report.error(f"{op.name} can't be trialled on {case}: {result.reason}", op=op.name)
         elif result.status == Status.UNKNOWN:
             self._report.skip(f"{op.name}:{variant}", result.reason)

@@ -1,6 +1,7 @@
 """One call's arguments, made from a case and copied without changing how they lie in memory."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from kernelgate.flags.ops import Case, Op
+from kernelgate.trials import rebuilding
 
 
 class Call(NamedTuple):
@@ -15,14 +17,26 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     @classmethod
-    def make(cls, op: Op[..., Any], case: Case, device: torch.device) -> "Call":
+    def make(cls, op: Op[..., Any], case: Case | str, device: torch.device) -> "Call":
+        """From one of the op's own cases, or from a recorded call."""
+        if isinstance(case, str):
+            return cls(*rebuilding.arguments(op, case, device))
         made = op.spec.inputs(device, **case)
         if isinstance(made, Mapping):
             return cls((), dict(made))
         return cls(tuple(made) if isinstance(made, tuple | list) else (made,), {})
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
-        return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+        def changed(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return change(leaf)
+            if (named := fields(leaf)) and tensors(named):  # a dataclass
+                leaf = copy.copy(leaf)
+                for name, value in pytree.tree_map(changed, named).items():
+                    object.__setattr__(leaf, name, value)  # it may be frozen
+            return leaf
+
+        return Call(*pytree.tree_map(changed, (self.args, self.kwargs)))
 
     def copy(self) -> "Call":
         """Strides, offsets and shared memory are all kept, so the copy falls in the same bucket."""
@@ -34,15 +48,32 @@ class Call(NamedTuple):
 
     def mutable(self, op: Op[..., Any]) -> list[torch.Tensor]:
         """The tensors that the op says it writes to."""
-        named = dict(zip(op.positional, self.args, strict=False)) | self.kwargs
-        return tensors([named.get(op.positional[key] if isinstance(key, int) else key) for key in op.spec.mutates])
+        named = op.named(self.args, self.kwargs)
+        return tensors([named.get(name) for name in op.written])
+
+    def names(self, op: Op[..., Any]) -> list[str]:
+        """For each of `tensors(self)`, its parameter."""
+        by_position, by_keyword = op.named(self.args, {}), sorted(self.kwargs.items())
+        return [name for name, value in (*by_position.items(), *by_keyword) for _ in tensors(value)]
 
     def run(self, function: Callable[..., Any]) -> Any:
         return function(*self.args, **self.kwargs)
 
 
 def leaves(tree: Any) -> list[Any]:
-    return pytree.tree_leaves(tree)
+    """The order of a dict's keys makes no difference."""
+    found = []
+    for node in pytree.tree_leaves(tree, is_leaf=lambda node: fields(node) is not None):
+        named = fields(node)
+        found += [node] if named is None else leaves(list(named.values()))
+    return found
+
+
+def fields(node: Any) -> dict[Any, Any] | None:
+    """A dict's or a dataclass's, in the order of their names."""
+    if dataclasses.is_dataclass(node) and not isinstance(node, type | dict):
+        node = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return {key: node[key] for key in sorted(node, key=str)} if isinstance(node, dict) else None
 
 
 def tensors(tree: Any) -> list[torch.Tensor]:

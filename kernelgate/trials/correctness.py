@@ -7,40 +7,73 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelgate.flags import signatures
 from kernelgate.flags.ops import Case, Op
 from kernelgate.status import Status
 from kernelgate.trials import resources
-from kernelgate.trials.calls import Call, leaves, synchronize, tensors
+from kernelgate.trials.calls import Call, fields, leaves, synchronize, tensors
 from kernelgate.trials.numerics import Mismatch, require_close, require_same_form
 
 # Marks the code whose failure is the variant's own. Anything else that fails is the op's definition, or the machine.
 Blame = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-class _Run(NamedTuple):
+class _ForwardOnly(Mismatch):
+    pass
+
+
+class Run(NamedTuple):
     call: Call
     output: Any
     results: list[Any]  # the outputs, then the inputs that the op writes to
+    untracked: list[torch.Tensor]  # those inputs, where autograd saw no write
 
 
-def check(op: Op[..., Any], variant: str, case: Case, device: torch.device, blame: Blame) -> dict[str, Any]:
+def check(op: Op[..., Any], variant: str, case: Case | str, device: torch.device, blame: Blame) -> dict[str, Any]:
+    if lacking := signatures.missing(op.variants[variant].function, op.baseline):
+        raise TypeError(f"the variant {variant} lacks the baseline's parameter {', '.join(lacking)}")
     return _Check(op, variant, device, blame).on(case)
+
+
+def run(op: Op[..., Any], function: Callable[..., Any], call: Call, device: torch.device) -> Run:
+    mutable = call.mutable(op)
+    # Autograd refuses a write to a leaf, so the op writes to a copy that leads back to it.
+    given = call.map(lambda t: t.clone() if t.requires_grad and any(t is other for other in mutable) else t)
+    written = [(tensor, tensor.grad_fn) for tensor in given.mutable(op)]
+    output = given.run(function)
+    synchronize(device)
+    untracked = [tensor for tensor, node in written if tensor.grad_fn is node]
+    return Run(call, output, [*leaves(output), *(tensor for tensor, _ in written)], untracked)
+
+
+def reference(op: Op[..., Any], call: Call, device: torch.device) -> Run:
+    try:
+        return run(op, op.spec.reference or op.baseline, call.widened(), device)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if op.spec.reference or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise ValueError(f"the baseline fails in higher precision ({error}); give the op a reference=") from error
 
 
 class _Check:
     def __init__(self, op: Op[..., Any], variant: str, device: torch.device, blame: Blame) -> None:
         self.op, self.variant, self.device, self.blame = op, op.variants[variant], device, blame
 
-    def on(self, case: Case) -> dict[str, Any]:
+    def on(self, case: Case | str) -> dict[str, Any]:
         torch.seed()
         call = Call.make(self.op, case, self.device)
         found: dict[str, Any] = {"bucket": call.run(self.op.bucket)}
         if not self._accepts(call):
             return found | {"status": Status.DECLINED, "reason": "it doesn't accept these inputs"}
+        # An `out` from torch.empty might hold the right answer from before.
+        with _poisoned_allocations() if self.op.written else contextlib.nullcontext():
+            second = Call.make(self.op, case, self.device)
         try:
-            found["details"] = self._examine(call, Call.make(self.op, case, self.device))
+            found["details"] = self._examine(call, second)
         except Mismatch as mismatch:
-            return found | {"status": Status.WRONG, "reason": str(mismatch)}
+            # Only the op's own cases can demand a backward pass. A recorded call that needs one keeps the baseline.
+            is_excused = isinstance(mismatch, _ForwardOnly) and isinstance(case, str)
+            return found | {"status": Status.DECLINED if is_excused else Status.WRONG, "reason": str(mismatch)}
         return found | {"status": Status.RIGHT}
 
     def _examine(self, first: Call, second: Call) -> dict[str, Any]:
@@ -67,42 +100,43 @@ class _Check:
         with self.blame():
             return self.variant.accepts is None or bool(call.run(self.variant.accepts))
 
-    def _run(self, function: Callable[..., Any], call: Call) -> _Run:
-        mutable = call.mutable(self.op)
-        # Autograd refuses a write to a leaf, so the op writes to a copy that leads back to it.
-        given = call.map(lambda t: t.clone() if t.requires_grad and any(t is other for other in mutable) else t)
-        output = given.run(function)
-        synchronize(self.device)
-        return _Run(call, output, [*leaves(output), *given.mutable(self.op)])
+    def _run(self, function: Callable[..., Any], call: Call) -> Run:
+        return run(self.op, function, call, self.device)
 
-    def _run_variant(self, call: Call) -> tuple[_Run, float]:
+    def _run_variant(self, call: Call) -> tuple[Run, float]:
         own = call.copy()
         synchronize(self.device)
         with self.blame():
             start = time.perf_counter()
-            run = self._run(self.variant.function, own)
-            return run, time.perf_counter() - start
+            got = self._run(self.variant.call, own)
+            return got, time.perf_counter() - start
 
-    def _compare(self, call: Call, got: _Run, baseline: _Run) -> float:
+    def _compare(self, call: Call, got: Run, baseline: Run) -> float:
         written = {tensor.untyped_storage().data_ptr() for tensor in got.call.mutable(self.op)}
-        for position, (before, after, expected) in enumerate(
-            zip(tensors(call), tensors(got.call), tensors(baseline.call), strict=True)
+        for name, before, after, expected in zip(
+            call.names(self.op), tensors(call), tensors(got.call), tensors(baseline.call), strict=True
         ):
             if after.untyped_storage().data_ptr() in written:
                 continue
             if not _same_bytes(before, expected):
-                raise ValueError(f"the baseline changes tensor argument {position}; name it in the op's mutates=")
+                raise ValueError(f"the baseline changes its argument {name}; name it in the op's mutates=")
             if not _same_bytes(before, after):
-                raise Mismatch(f"it changed tensor argument {position}, which the op doesn't declare in mutates=")
+                raise Mismatch(f"it changed its argument {name}, which the op doesn't declare in mutates=")
         if len(got.results) != len(baseline.results) or _nesting(got.output) != _nesting(baseline.output):
             raise Mismatch(f"it returns {_nesting(got.output)}, and the baseline {_nesting(baseline.output)}")
+        if _returned_inputs(got) != _returned_inputs(baseline):
+            raise Mismatch("of it and the baseline, only one returns the very input that it writes to")
 
-        reference = self._reference(call)
+        right = reference(self.op, call, self.device)
         outputs = len(leaves(got.output))
-        if len(reference.results) != len(got.results):
+        if len(right.results) != len(got.results):
             raise ValueError("the reference returns another number of values than the baseline")
+        for position, before in enumerate(call.mutable(self.op), outputs):
+            ignored = _same_bytes(before.to(right.results[position].dtype), right.results[position])
+            if ignored and not _repeats(baseline, position) and not _same_bytes(before, baseline.results[position]):
+                raise ValueError("the reference must write to its inputs as the baseline does")
         errors = [0.0]
-        for position, triple in enumerate(zip(got.results, baseline.results, reference.results, strict=True)):
+        for position, triple in enumerate(zip(got.results, baseline.results, right.results, strict=True)):
             what = (
                 "an input that it writes"
                 if position >= outputs
@@ -110,26 +144,20 @@ class _Check:
                 if outputs > 1
                 else "the output"
             )
+            if position >= outputs and _repeats(got, position):
+                continue  # so a reference needn't write to an `out` that is also returned
             if self.op.spec.compare and position < outputs:
                 require_same_form(what, *triple[:2])
             else:
                 errors.append(require_close(what, triple[0], triple[1], triple[2], self.op.spec.tolerance))
         if self.op.spec.compare:
             try:
-                verdict = self.op.spec.compare(got.output, reference.output)
+                verdict = self.op.spec.compare(got.output, right.output)
             except AssertionError as error:
                 raise Mismatch(f"the op's compare failed: {error}") from None
             if verdict is not None and not verdict:
                 raise Mismatch("the op's compare returned False")
         return max(errors)
-
-    def _reference(self, call: Call) -> _Run:
-        try:
-            return self._run(self.op.spec.reference or self.op.baseline, call.widened())
-        except (RuntimeError, TypeError, AssertionError) as error:
-            if self.op.spec.reference or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise ValueError(f"the baseline fails in higher precision ({error}); give the op a reference=") from error
 
     def _compare_gradients(self, call: Call) -> bool:
         """Whether there were gradients to compare. A case that needs none still catches a backward that is wrong."""
@@ -140,12 +168,20 @@ class _Check:
                 return False
         try:
             baseline = self._run(self.op.baseline, call.copy())
-            weights = [torch.randn_like(result) if _differentiable(result) else None for result in baseline.results]
-            expected = _gradients(baseline, weights)
-            if expected is None:
+            weights = [
+                torch.randn_like(result) if _tracked(result, baseline) and not _repeats(baseline, position) else None
+                for position, result in enumerate(baseline.results)
+            ]
+            if all(weight is None for weight in weights):
                 return False
             with self.blame():
-                got = _gradients(self._run(self.variant.function, call.copy()), weights)
+                forward = self._run(self.variant.call, call.copy())
+            if not needed:  # a result that the variant computes outside autograd is simply forward only
+                weights = [w if _tracked(r, forward) else None for w, r in zip(weights, forward.results, strict=True)]
+            if (expected := _gradients(baseline, weights)) is None:
+                return False
+            with self.blame():
+                got = _gradients(forward, weights)
                 synchronize(self.device)
         except Exception:
             if needed:
@@ -154,28 +190,49 @@ class _Check:
             return False
         if got is None:
             if needed:
-                raise Mismatch("the inputs need gradients, and its output has none")
+                raise _ForwardOnly("the inputs need gradients, and its output has none")
             return False
-        wanted = _gradients(self._reference(call), weights) or expected
-        for position, (mine, theirs, right) in enumerate(zip(got, expected, wanted, strict=True)):
+        if needed and any(
+            w is not None and not _tracked(r, forward) for w, r in zip(weights, forward.results, strict=True)
+        ):
+            raise _ForwardOnly("the inputs need gradients, and one of its results has none")
+        wanted = _gradients(reference(self.op, call, self.device), weights) or expected
+        for name, mine, theirs, right in zip(call.names(self.op), got, expected, wanted, strict=True):
             if mine is None and theirs is not None and needed:
-                raise Mismatch(f"it gives no gradient for tensor argument {position}")
+                raise Mismatch(f"it gives no gradient for {name}")
             if mine is not None:
                 theirs = torch.zeros_like(mine) if theirs is None else theirs
-                what = f"the gradient of tensor argument {position}"
+                what = f"the gradient of {name}"
                 require_close(what, mine, theirs, theirs if right is None else right, self.op.spec.tolerance)
         return True
 
 
-def _differentiable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
+def _tracked(result: Any, run: Run) -> bool:
+    """Whether autograd knows how a result came about."""
+    is_differentiable = isinstance(result, torch.Tensor) and result.requires_grad
+    return is_differentiable and not any(result is tensor for tensor in run.untracked)
 
 
-def _gradients(run: _Run, weights: list[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
+def _repeats(run: Run, position: int) -> bool:
+    """Whether a written input is among the results already, as an output or as another input."""
+    return position >= len(leaves(run.output)) and any(run.results[position] is one for one in run.results[:position])
+
+
+def _returned_inputs(run: Run) -> list[tuple[int, int]]:
+    """Which outputs lie in which of the written inputs."""
+    return [
+        (position, which)
+        for which, written in enumerate(run.results[len(leaves(run.output)) :])
+        for position, output in enumerate(tensors(run.output))
+        if written.numel() and output.untyped_storage().data_ptr() == written.untyped_storage().data_ptr()
+    ]
+
+
+def _gradients(run: Run, weights: list[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
     pairs = [
         (result, weight.to(result))
         for result, weight in zip(run.results, weights, strict=True)
-        if weight is not None and _differentiable(result)
+        if weight is not None and _tracked(result, run)
     ]
     if not pairs:
         return None
@@ -186,8 +243,9 @@ def _gradients(run: _Run, weights: list[torch.Tensor | None]) -> list[torch.Tens
 
 
 def _nesting(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_nesting(item)}" for key, item in value.items()) + "}"
+    if (named := fields(value)) is not None:
+        kind = "" if isinstance(value, dict) else type(value).__name__
+        return kind + "{" + ", ".join(f"{key}: {_nesting(item)}" for key, item in named.items()) + "}"
     return f"({', '.join(map(_nesting, value))})" if isinstance(value, tuple | list) else "one value"
 
 

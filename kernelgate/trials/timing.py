@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from kernelgate.flags.ops import Op
 from kernelgate.status import Unanswerable
 from kernelgate.trials import blocks
 from kernelgate.trials.calls import Call, synchronize, tensors
 from kernelgate.trials.telemetry import UNSTEADY, Monitor
 
 Sides = dict[str, Callable[[], object]]
+Restore = Callable[[], None] | None  # puts back what a call wrote to its inputs
 
 _BUDGET = 2.0  # seconds of samples, beyond which a slow op gets fewer blocks
 _WINDOW, _WARM_AT_LEAST, _WARM_AT_MOST = 0.025, 0.1, 2.0  # seconds
@@ -24,7 +26,11 @@ _LAUNCHES_PER_READING = 32
 
 
 def compare(
-    a: Callable[[], object], b: Callable[[], object], device: torch.device, monitor: Monitor | None
+    a: Callable[[], object],
+    b: Callable[[], object],
+    device: torch.device,
+    monitor: Monitor | None,
+    restore: Restore = None,
 ) -> dict[str, Any]:
     """Raw samples: `blocks` of device time, and `eager_blocks` of wall time with the launch cost in it."""
     sides, rng = {"A": a, "B": b}, random.Random()
@@ -34,14 +40,17 @@ def compare(
         seconds, steady = _warm_up(sides, device)
         count = max(blocks.FEWEST_BLOCKS, min(blocks.BLOCKS, int(_BUDGET / (4 * seconds))))
         if device.type != "cuda":
-            wall = functools.partial(_wall_times, sides, device, math.ceil(5e-4 / seconds))
+            calls = 1 if restore else math.ceil(5e-4 / seconds)
+            wall = functools.partial(_wall_times, sides, device, calls, restore=restore)
             found = blocks.measure(wall, count, rng)
             return {"blocks": found, "eager_blocks": found, "steady": steady, "clocks": []}
         if not steady:
             raise Unanswerable("the GPU's pace didn't settle")
         clocks: list[dict[str, Any]] = []
-        found = blocks.measure(functools.partial(_gpu_times, sides, device, monitor, clocks), count, rng)
-        wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds))
+        found = blocks.measure(
+            functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore), count, rng
+        )
+        wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds), restore=restore)
         eager = blocks.measure(wall, blocks.FEWEST_BLOCKS, rng)
     finally:
         gc.enable()
@@ -50,7 +59,9 @@ def compare(
     return {"blocks": found, "eager_blocks": eager, "steady": steady, "clocks": clocks}
 
 
-def sampler(work: Callable[[], object], device: torch.device) -> Callable[[], tuple[float, float]]:
+def sampler(
+    work: Callable[[], object], device: torch.device, restore: Restore = None
+) -> Callable[[], tuple[float, float]]:
     """For a rival in another process. Each call gives the microseconds on the device, and with the launch cost."""
     sides = {"A": work, "B": work}
     seconds, _ = _warm_up(sides, device)
@@ -58,28 +69,41 @@ def sampler(work: Callable[[], object], device: torch.device) -> Callable[[], tu
 
     def take() -> tuple[float, float]:
         _wall_times(sides, device, 1, "A")  # the other process had the device, and its caches, until now
-        eager = median(_wall_times(sides, device, _calls_in_a_row(seconds), order[:3]))
-        return median(_gpu_times(sides, device, None, [], order)) if device.type == "cuda" else eager, eager
+        eager = median(_wall_times(sides, device, _calls_in_a_row(seconds), order[:3], restore))
+        return median(_gpu_times(sides, device, None, [], order, restore)) if device.type == "cuda" else eager, eager
 
     return take
 
 
-def workload(function: Callable[..., Any], call: Call, mutable: list[torch.Tensor]) -> Callable[[], object]:
+def workload(op: Op[..., Any], function: Callable[..., Any], call: Call) -> Callable[[], object]:
     """The call as a program would make it: with its backward pass, if the inputs need gradients."""
     inputs = [tensor for tensor in tensors(call) if tensor.requires_grad]
     if not inputs:
         return functools.partial(function, *call.args, **call.kwargs)
     weights: list[torch.Tensor] = []
-    copied = [tensor for tensor in mutable if tensor.requires_grad]  # autograd refuses a write to a leaf
+    copied = [tensor for tensor in call.mutable(op) if tensor.requires_grad]  # autograd refuses a write to a leaf
 
     def forward_and_backward() -> object:
         given = call.map(lambda t: t.clone() if any(t is other for other in copied) else t) if copied else call
-        outputs = [output for output in tensors(given.run(function)) if output.requires_grad]
+        results = tensors(given.run(function))
+        results += [t for t in given.mutable(op) if not any(t is other for other in results)] if op.written else []
+        outputs = [result for result in results if result.requires_grad]
         if not weights:
             weights.extend(map(torch.randn_like, outputs))
         return torch.autograd.grad(outputs, inputs, weights, allow_unused=True) if outputs else None
 
     return forward_and_backward
+
+
+def restorer(op: Op[..., Any], call: Call) -> Restore:
+    """Or an op that works in place would be timed on its own output: sorted already, or decayed to denormals."""
+    saved = [(t.detach(), t.clone()) for t in call.mutable(op) if not t.requires_grad]
+
+    def restore() -> None:
+        for tensor, content in saved:
+            tensor.copy_(content)
+
+    return restore if saved else None
 
 
 def _calls_in_a_row(seconds: float) -> int:
@@ -101,10 +125,12 @@ def _warm_up(sides: Sides, device: torch.device) -> tuple[float, bool]:
             return pace, steady
 
 
-def _wall_times(sides: Sides, device: torch.device, calls: int, order: str) -> list[float]:
+def _wall_times(sides: Sides, device: torch.device, calls: int, order: str, restore: Restore = None) -> list[float]:
     times = []
     for side in order:
         function = sides[side]
+        if restore:
+            restore()
         synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
@@ -115,7 +141,12 @@ def _wall_times(sides: Sides, device: torch.device, calls: int, order: str) -> l
 
 
 def _gpu_times(
-    sides: Sides, device: torch.device, monitor: Monitor | None, clocks: list[dict[str, Any]], order: str
+    sides: Sides,
+    device: torch.device,
+    monitor: Monitor | None,
+    clocks: list[dict[str, Any]],
+    order: str,
+    restore: Restore = None,
 ) -> list[float]:
     """Each launch between two events, after L2 is flushed."""
     flush, flush_seconds = _flusher(device)
@@ -124,6 +155,8 @@ def _gpu_times(
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in order]
     stream = torch.cuda.current_stream(device)
     for index, (side, (start, end)) in enumerate(zip(order, events, strict=True), 1):
+        if restore:
+            restore()
         for _ in range(flushes):
             flush.zero_()
         start.record(stream)

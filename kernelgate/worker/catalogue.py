@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.benchmarks import registry as benchmarks
-from kernelgate.flags import lookup, source
+from kernelgate.flags import call_text, lookup, source
 from kernelgate.flags.ops import Case, Op
 from kernelgate.flags.packages import Installed
 from kernelgate.probes import registry
@@ -20,18 +20,26 @@ from kernelgate.worker.context import Context, Json
 def catalogue(context: Context, task: Json) -> Json:
     """Every registered op, and every feature that the watchlist names or a variant requires."""
     context.use_helpers()
-    installed, specs, problems = context.installed, _specs(task), []
-    for op in lookup.registry.values():
+    installed, specs = context.installed, _specs(task)
+    ops = [op for op in lookup.registry.values() if not op.replaced]
+    # Neither is trialled: they would share a flag, so the first would run variants that nobody had checked.
+    problems = [
+        f"two ops are named {op.name}, {_place(op.replaced)} and {_place(op.baseline)}; rename one"
+        for op in lookup.registry.values()
+        if op.replaced
+    ]
+    for op in ops:
         for variant_name, variant in op.variants.items():
             for name in variant.requires:
                 if name not in specs and registry.find(name) is None:
-                    problems.append(f"{op.name}'s variant {variant_name} requires {name}, {_no_such(name, specs)}")
+                    why = _no_such(name, specs, "; define it under features: in the watchlist")
+                    problems.append(f"{op.name}'s variant {variant_name} requires {name}, {why}")
                 else:
                     specs.setdefault(name, {})
     features = {name: _feature(name, spec, installed) for name, spec in specs.items()}
     return {
         "features": list(features.values()),
-        "ops": [_op(op, features, installed) for op in lookup.registry.values()],
+        "ops": [_op(op, features, installed) for op in ops],
         "benchmarks": [_benchmark(benchmark) for benchmark in benchmarks.known().values()],
         "problems": problems,
     }
@@ -86,13 +94,23 @@ def cases(op: Op[..., Any]) -> dict[str, Case]:
     return {_label(case): case for case in (*op.spec.cases, *op.spec.edge_cases)}
 
 
+def case(op: Op[..., Any], label: str) -> Case | str:
+    """A recorded call's label says all that there is to know of it."""
+    return label if call_text.is_recorded(label) else cases(op)[label]
+
+
+def _place(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"at line {code.co_firstlineno} of {code.co_filename}" if code else f"in {function.__module__}"
+
+
 def no_probe(name: str) -> str:
     return f"it has no symbol:, compile: or run:, and is {_no_such(name, {}).removeprefix('which is ')}"
 
 
-def _no_such(name: str, specs: dict[str, Json]) -> str:
+def _no_such(name: str, specs: dict[str, Json], otherwise: str = "") -> str:
     close = difflib.get_close_matches(name, [*specs, *registry.expand("*")], n=1, cutoff=0.75)
-    return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else "")
+    return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else otherwise)
 
 
 def _label(case: Case) -> str:
@@ -142,7 +160,7 @@ def _digest(*modules: str) -> str:
 
 def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Json:
     spec, variants = op.spec, op.variants.values()
-    functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare]
+    functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare, spec.fill]
     files = closure.of_functions(
         [*functions, *(f for variant in variants for f in (variant.function, variant.accepts))]
     )

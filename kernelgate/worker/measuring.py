@@ -1,6 +1,7 @@
 """The tasks that check and time ops, and time the stack's own benchmarks."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Mapping
 
@@ -14,11 +15,13 @@ from kernelgate.worker.context import Context, Json
 
 def check(context: Context, task: Json) -> Json:
     torch = support.need("torch", "torch")
-    from kernelgate.trials import correctness
+    from kernelgate.trials import correctness, recorded
 
-    op = lookup.registry[task["op"]]
-    case = catalogue.cases(op)[task["case"]]
-    return correctness.check(op, task["variant"], case, torch.device(context.device), context.blame)
+    op, device = lookup.registry[task["op"]], torch.device(context.device)
+    if isinstance(case := catalogue.case(op, task["case"]), str):
+        limits = {"bucket": task.get("bucket"), "seconds": task.get("seconds", math.inf)}
+        return recorded.check(op, task["variant"], case, device, context.blame, **limits)
+    return correctness.check(op, task["variant"], case, device, context.blame)
 
 
 def time(context: Context, task: Json) -> Json:
@@ -30,16 +33,18 @@ def time(context: Context, task: Json) -> Json:
 
     context.require_idle_gpu()
     op, device = lookup.registry[task["op"]], torch.device(context.device)
-    case = catalogue.cases(op)[task["case"]]
+    case = catalogue.case(op, task["case"])
     torch.seed()
     call = Call.make(op, case, device).copy()
     if task["public"] and (chosen := call.run(op.chosen)) != task["variant"]:
         raise ValueError(f"with the new flags, {op.name} chose {chosen} and not {task['variant']}")
     sides = op.function(task["rival"]), op if task["public"] else op.function(task["variant"])
-    a, b = (timing.workload(function, call, call.mutable(op)) for function in sides)
-    work = {name: count(**case) for name, count in (("flops", op.spec.flops), ("bytes", op.spec.bytes)) if count}
+    a, b = (timing.workload(op, function, call) for function in sides)
+    counts = (("flops", op.spec.flops), ("bytes", op.spec.bytes))
+    work = {} if isinstance(case, str) else {name: count(**case) for name, count in counts if count}
+    restore = timing.restorer(op, call)
     with context.blame():
-        return {"details": timing.compare(a, b, device, context.monitor) | work}
+        return {"details": timing.compare(a, b, device, context.monitor, restore) | work}
 
 
 def benchmark(context: Context, task: Json) -> Json:
@@ -84,7 +89,7 @@ def _op_sampler(context: Context, name: str, variant: str, label: str, seed: int
     op, device = lookup.registry[name], torch.device(context.device)
     torch.cuda.empty_cache()  # the other stack's process needs room for the same case
     torch.manual_seed(seed)  # the time of some ops depends on their data
-    call = Call.make(op, catalogue.cases(op)[label], device).copy()
-    work = timing.workload(op.function(variant), call, call.mutable(op))
+    call = Call.make(op, catalogue.case(op, label), device).copy()
+    work, restore = timing.workload(op, op.function(variant), call), timing.restorer(op, call)
     with context.blame():
-        return timing.sampler(work, device)
+        return timing.sampler(work, device, restore)

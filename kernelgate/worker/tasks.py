@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from kernelgate.worker import catalogue, measuring, probing, survey
+from kernelgate.worker import catalogue, measuring, modules, probing, survey
 from kernelgate.worker.context import Context, Json
 
 TASKS: dict[str, Callable[[Context, Json], Json]] = {
     "environment": survey.environment,
     "stacks": survey.stacks,
     "libraries": survey.libraries,
-    "module": survey.module,
+    "module": modules.load,
     "catalogue": catalogue.catalogue,
     "compilable": catalogue.compilable,
     "probe": probing.probe,

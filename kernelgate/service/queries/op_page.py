@@ -12,7 +12,8 @@ from sqlalchemy import ColumnElement, Row, orm, select
 
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.overrides import BASELINE
-from kernelgate.service.decide import Decision, decide
+from kernelgate.service import recorded
+from kernelgate.service.decide import Decision, all_cases, decide
 from kernelgate.service.queries.matrix import natural
 from kernelgate.service.records import Catalogue, OpInfo, Purpose
 from kernelgate.service.store.evidence import EvidenceStore
@@ -121,9 +122,12 @@ def _standing(db: orm.Session, stack_id: str, catalogue: Catalogue, op: OpInfo, 
         by_case[row.case].append(row)
     cases = [
         Case(label, buckets[label], choices.get(buckets[label], BASELINE), _speeds(by_case[label]))
-        for label in (case.label for case in op.cases)
+        for label in (case.label for case in all_cases(op, evidence))
         if label in by_case and label in buckets
     ]
+    for entry in recorded.described(db, stack_id, op, evidence) if evidence.recorded else ():
+        if entry["skipped"]:
+            decision.reasons.setdefault(entry["bucket"], {})[entry["case"]] = entry["skipped"]
     return Standing(op, decision, choices, cases)
 
 

@@ -20,6 +20,7 @@ from kernelgate.service.records import (
     Subject,
     Timing,
 )
+from kernelgate.service.store import recorded
 from kernelgate.service.store.schema import CheckRow, EvidenceRow, ProbeRow, TimingRow
 from kernelgate.status import Status
 
@@ -47,7 +48,9 @@ class EvidenceStore:
 
     def of(self, op: OpInfo, features: Iterable[FeatureInfo]) -> Evidence:
         checks = [Check(r.variant, r.case, Status(r.status), r.bucket, r.reason) for r in self.rows(CheckRow, op)]
-        return Evidence(self.features_on(features), tuple(checks), tuple(map(_timing, self.rows(TimingRow, op))))
+        timings = map(_timing, self.rows(TimingRow, op))
+        calls = dict.fromkeys(row.call for row in recorded.cases(self.db, op.name, self.stack_id))
+        return Evidence(self.features_on(features), tuple(checks), tuple(timings), tuple(calls))
 
     def add_probe(self, run: int, feature: FeatureInfo, result: Result) -> None:
         self._add(ProbeRow, run, feature, result)

@@ -1,0 +1,3 @@
+ops: [fastnorm]
+features:
+  fastnorm.rsqrt: {run: "fastnorm.probes:rsqrt_is_accurate"}

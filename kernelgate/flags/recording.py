@@ -1,0 +1,176 @@
+"""KERNELGATE_RECORD=1: counting the calls that got the baseline, for the next `check`.
+
+There is no thread, so that a program can still fork. The calls themselves write the file: whenever a count has doubled
+and otherwise now and then, so that a process that is killed, or leaves by os._exit, has left most of what it saw.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kernelgate.flags import buckets, call_text, lookup, paths, record_file
+from kernelgate.flags.call_text import Unrecordable
+
+if TYPE_CHECKING:
+    from kernelgate.flags.ops import Op
+
+R = TypeVar("R")
+
+MOST_BUCKETS, MOST_SHAPES = 256, 16  # for an op, and for a bucket
+MOST_FILES = 10_000
+_EVERY = 5.0  # seconds
+_FREE_WRITES, _SHARE = 256, 0.01  # after so many writes, the rest may take this share of the program's time
+
+
+class _Tally:
+    __slots__ = ("calls", "elements", "saved", "taken")
+
+    def __init__(self, elements: int) -> None:
+        self.elements = elements
+        self.calls = self.saved = self.taken = 0  # made; in the file; in files that a check has taken
+
+
+_Bucket = dict[tuple[str, str], _Tally]  # by call and problem
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self._ops: dict[str, dict[tuple[str, str], _Bucket]] = {}  # by op, then by device and bucket
+        self.start()
+
+    def start(self) -> None:
+        """Again in a forked child, whose memo holds the parent's tallies."""
+        self._lock = threading.Lock()
+        self._path: Path | None = None
+        self._writes, self._soonest, self._due = 0, 0.0, 0.0
+        for _, tally in self._tallies():
+            tally.calls = tally.saved = tally.taken = 0
+
+    def counting(self, function: Callable[..., R], tally: _Tally) -> Callable[..., R]:
+        def counted(*args: Any, **kwargs: Any) -> R:
+            tally.calls += 1
+            if tally.calls >= 2 * tally.saved:
+                self._due = self._soonest
+            if monotonic() >= self._due:
+                self.save(wait=0)
+            return function(*args, **kwargs)
+
+        return counted
+
+    def tally(self, op: Op[..., Any], device: str, bucket: str, call: str, problem: str) -> _Tally:
+        known = self._ops.setdefault(op.name, {})
+        if (device, bucket) not in known and len(known) >= MOST_BUCKETS:
+            for rare in sorted(known, key=lambda key: sum(t.calls for t in known[key].values()))[: MOST_BUCKETS // 2]:
+                del known[rare]
+            op.memo.clear()
+        shapes = known.setdefault((device, bucket), {})
+        elements = call_text.elements(call) if call else sys.maxsize
+        # A much smaller call always finds room, since that is where a variant is likeliest to lose.
+        is_full = len(shapes) >= MOST_SHAPES and 2 * elements >= min(tally.elements for tally in shapes.values())
+        if call and is_full and (call, problem) not in shapes:
+            call = ""
+        return shapes.setdefault((call, problem), _Tally(elements))
+
+    def save(self, wait: float = 5) -> None:
+        lock = self._lock
+        if not lock.acquire(timeout=wait):
+            return
+        start, failure = monotonic(), None
+        try:
+            self._write()
+        except (OSError, RuntimeError) as error:  # RuntimeError: a user with no home folder
+            failure = error
+        finally:
+            self._writes += 1
+            end = monotonic()
+            pause = (end - start) / _SHARE if self._writes > _FREE_WRITES else 0.0
+            self._due = end + max(pause, _EVERY)
+            self._soonest = self._due if failure else end + pause
+            lock.release()
+        if failure:
+            lookup.warn(f"KERNELGATE_RECORD: calls can't be recorded: {failure}", topic="record")
+
+    def _write(self) -> None:
+        counts = [(key, tally, tally.calls) for key, tally in self._tallies()]
+        if all(calls == tally.saved for _, tally, calls in counts):
+            return
+        if self._path is None:
+            self._path = self._first_path()
+        elif not self._path.exists():  # a check has taken it
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for _, tally, _ in counts:
+                tally.taken = tally.saved
+        entries = (record_file.Entry(*key, calls - tally.taken) for key, tally, calls in counts if calls > tally.taken)
+        record_file.write(self._path, entries)
+        for _, tally, calls in counts:
+            tally.saved = calls
+
+    def _first_path(self) -> Path:
+        folder = record_file.folder(paths.home())
+        folder.mkdir(parents=True, exist_ok=True)
+        if len(os.listdir(folder)) >= MOST_FILES:  # noqa: PTH208
+            raise OSError(f"{folder} holds {MOST_FILES} files that no check has read")
+        if util := sys.modules.get("multiprocessing.util"):  # its workers run no atexit function
+            util.Finalize(None, self.save, exitpriority=0)
+        return folder / f"{os.urandom(8).hex()}.json"
+
+    def _tallies(self) -> list[tuple[tuple[str, str, str, str, str], _Tally]]:
+        """Through copies, since another thread may be adding one."""
+        return [
+            ((op, *where, *what), tally)
+            for op, known in self._ops.copy().items()
+            for where, shapes in known.copy().items()
+            for what, tally in shapes.copy().items()
+        ]
+
+
+_recorder = _Recorder()
+atexit.register(_recorder.save)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_recorder.start)
+
+
+def counted(torch: Any, op: Op[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., R]:
+    """The op's baseline, counting each call as one like this. The caller holds the lookup's lock."""
+    try:
+        facts, device = op.describe(args, kwargs)
+        bucket, call, problem = buckets.label(facts), "", ""
+        try:
+            arguments = op.named(args, kwargs)
+            call = call_text.write(torch, arguments, device)
+            _require_repeatable(torch, op, arguments, facts)
+        except Unrecordable as why:
+            # Only a bucket whose arguments could all be written is known to hold no data.
+            bucket, call, problem = bucket if call else "", "", str(why)
+        if not record_file.is_short_text(bucket):
+            bucket, call, problem = "", "", "its bucket has too long or too odd a name"
+        tally = _recorder.tally(op, "" if device is None else device.type, bucket, call, problem)
+    except Exception:  # choosing has already warned of a bucket function that raises
+        return op.baseline
+    return _recorder.counting(op.baseline, tally)
+
+
+def _require_repeatable(torch: Any, op: Op[..., Any], arguments: dict[str, Any], facts: buckets.Facts) -> None:
+    if modes := facts[-1]:
+        raise Unrecordable(f"it is made under {modes[0]}, and trials aren't")
+
+    def extents(value: Any) -> list[tuple[int, int]]:
+        found = []
+        for leaf in torch.utils._pytree.tree_leaves(value):
+            if isinstance(leaf, torch.Tensor) and leaf.numel():
+                span = 1 + sum((size - 1) * step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
+                found.append((leaf.data_ptr(), leaf.data_ptr() + span * leaf.element_size()))
+        return found
+
+    # Arguments that are only read may share memory: rebuilt apart, they make the same call.
+    for name in op.written:
+        for start, end in extents(arguments.get(name)):
+            if sum(start < last and first < end for first, last in extents(list(arguments.values()))) > 1:
+                raise Unrecordable(f"it writes to {name}, which shares memory with another argument")
