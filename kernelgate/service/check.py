@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kernelgate.service import inspection, probing, stack_benchmarks, survey
 from kernelgate.service.poll import poll
 from kernelgate.service.session import Session
+from kernelgate.service.target import Target
 from kernelgate.service.trialling import Trials
 from kernelgate.service.upgrades import newest
 
@@ -23,26 +24,33 @@ def check(
     retry: Sequence[str] = (),
 ) -> None:
     """`polled` and `tried` name sources, and by default all. Those in `retry` needn't wait a day after a failure."""
+
+    def on_stacks(session: Session) -> None:
+        targets = survey.targets(session, session.runtime)
+        for target in targets:
+            with session.claim(target.stack.id):
+                _gather(target, op_names, again=again)
+        if not session.options.specs:
+            newest.try_each(targets, op_names, again=again, full=full, only=tried, retry=retry)
+
     with session.run("check"):
         if polled is None or polled:
             poll(session, polled or (), offline=session.options.offline)
         inspection.look_inside(session, offline=session.options.offline)
+        session.each(on_stacks)
 
-        targets = survey.targets(session, session.runtime)
-        for target in targets:
-            ops, features = target.ops(op_names), target.features(op_names)
-            benchmarks = stack_benchmarks.chosen(target, op_names)
-            if again:
-                target.evidence.retire([subject.name for subject in (*features, *ops, *benchmarks)])
-                session.db.commit()
 
-            probing.ask(target, probing.unanswered(target, features))
-            probing.flip(target, features)
+def _gather(target: Target, op_names: Sequence[str], *, again: bool) -> None:
+    ops, features = target.ops(op_names), target.features(op_names)
+    benchmarks = stack_benchmarks.chosen(target, op_names)
+    if again:
+        target.evidence.retire([subject.name for subject in (*features, *ops, *benchmarks)])
+        target.session.db.commit()
 
-            trials = Trials(target, ops)
-            trials.settle()
-            trials.flip()
-            stack_benchmarks.track(target, benchmarks)
+    probing.ask(target, probing.unanswered(target, features))
+    probing.flip(target, features)
 
-        if not session.options.specs:
-            newest.try_each(targets, op_names, again=again, full=full, only=tried, retry=retry)
+    trials = Trials(target, ops)
+    trials.settle()
+    trials.flip()
+    stack_benchmarks.track(target, benchmarks)

@@ -40,11 +40,17 @@ def probe(session: Session, names: Sequence[str], archs: Sequence[str]) -> list[
     """`probe --arch`. A package that `--with` names more than once gives a candidate for each of its releases."""
     rows: dict[tuple[Any, ...], Entry] = {}
     columns = specs.columns(session.options.specs)
-    with session.run("probe"):
+
+    def on(lane: Session) -> list[Entry]:
+        found = []
         for column in columns:
-            with session.candidates.over(session.installed, column) as runtime:
-                for row in ask(session, runtime, names, archs, again=True):
-                    rows.setdefault((row["feature"], row["arch"], row["release"]), row)
+            with lane.candidates.over(lane.installed, column) as runtime:
+                found += ask(lane, runtime, names, archs, again=True)
+        return found
+
+    with session.run("probe"):
+        for row in (row for found in session.each(on) for row in found):
+            rows.setdefault((row["feature"], row["arch"], row["release"]), row)
     return list(rows.values())
 
 
@@ -68,29 +74,31 @@ def ask(
 
     if "nvrtc" in toolchains and not (names and all(name.startswith("triton.") for name in names)):
         helpers += session.helpers.folders(runtime)
-    task = {"kind": "compilable", "features": session.loaded.features(), "asked": list(names)}
+    task = {"kind": "compilable", "features": session.features(), "asked": list(names)}
     [(_, result)] = run([task | {"toolchains": list(toolchains), "expected": runtime.expected}], SURVEY_SECONDS)
     found = findings(result, "the toolchains")
     features = _named(found["features"], names, toolchains)
 
     answers: dict[tuple[str, str], Entry] = {}
-    tasks = []
-    for feature, arch in ((feature, arch) for feature in features for arch in archs):
-        name, toolchain = feature["name"], found["toolchains"].get(feature["toolchain"])
-        if toolchain is None:
-            answers[name, arch] = _unanswered(feature, arch)
-        elif not again and (row := _stored(session, feature, arch, toolchain)):
-            answers[name, arch] = entry(row)
-        else:
-            tasks.append({"kind": "compile", "feature": name, "arch": arch, "compile": feature["compile"]})
-    if tasks:
-        session.progress.begin(f"Compiling ({runtime.label})" if runtime.label else "Compiling", len(tasks))
-    by_name = {feature["name"]: feature for feature in features}
-    for task, result in run(tasks, session.watchlist.limits.job_seconds):
-        feature = by_name[task["feature"]]
-        row = _add(session, feature, task["arch"], found["toolchains"][feature["toolchain"]], result)
-        answers[row.name, row.arch] = entry(row) | {"output": result.output}
-        session.progress.advance()
+    # Several stacks of a fleet may have one compiler, and those that come later find its answers stored.
+    with session.claim(*(f"{name} {toolchain['release']}" for name, toolchain in found["toolchains"].items())):
+        tasks = []
+        for feature, arch in ((feature, arch) for feature in features for arch in archs):
+            name, toolchain = feature["name"], found["toolchains"].get(feature["toolchain"])
+            if toolchain is None:
+                answers[name, arch] = _unanswered(feature, arch)
+            elif not again and (row := _stored(session, feature, arch, toolchain)):
+                answers[name, arch] = entry(row)
+            else:
+                tasks.append({"kind": "compile", "feature": name, "arch": arch, "compile": feature["compile"]})
+        if tasks:
+            session.progress.begin(f"Compiling ({runtime.label})" if runtime.label else "Compiling", len(tasks))
+        by_name = {feature["name"]: feature for feature in features}
+        for task, result in run(tasks, session.watchlist.limits.job_seconds):
+            feature = by_name[task["feature"]]
+            row = _add(session, feature, task["arch"], found["toolchains"][feature["toolchain"]], result)
+            answers[row.name, row.arch] = entry(row) | {"output": result.output}
+            session.progress.advance()
     return [answers[feature["name"], arch] for feature in features for arch in archs]
 
 

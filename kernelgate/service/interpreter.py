@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kernelgate.service.errors import BadInput
 from kernelgate.service.watchlist import Loaded
 
+AUTO = "auto"
 _FIND_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 
 
@@ -20,10 +21,21 @@ class Interpreter(NamedTuple):
 
 
 def choose(option: str | None, loaded: Loaded) -> Interpreter:
+    if (executor := loaded.watchlist.executor).kind == "ray":
+        return Interpreter(option or executor.python or AUTO, f"on each node of the Ray cluster at {executor.address}")
     if option is not None:
         return Interpreter(executable(option, Path.cwd(), "--python"), "from --python")
     if named := loaded.watchlist.python:
         return Interpreter(executable(named, loaded.path.parent, f"python: in {loaded.path}"), "from the watchlist")
+    return _with_torch()
+
+
+def on_node(given: str) -> str:
+    """`~` and variables are the node's own, so one setting can name another interpreter on each."""
+    return _with_torch().path if given == AUTO else executable(os.path.expandvars(given), Path.home(), "python")
+
+
+def _with_torch() -> Interpreter:
     if importlib.util.find_spec("torch"):
         return Interpreter(sys.executable, "kernelgate's own, which has torch")
     if (on_path := shutil.which("python3")) and _has_torch(on_path):

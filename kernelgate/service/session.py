@@ -2,17 +2,18 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Engine, orm
 
 from kernelgate.flags import paths
 from kernelgate.service import interpreter, watchlist
 from kernelgate.service.contents.locate import Locator
-from kernelgate.service.errors import BadInput, KernelgateError, suggest
+from kernelgate.service.errors import BadInput, KernelgateError, Unfinished, suggest
 from kernelgate.service.report import Progress, Report
 from kernelgate.service.running import journal, runs
 from kernelgate.service.running.gpus import Gpus
@@ -27,6 +28,11 @@ from kernelgate.service.store import database, locks
 from kernelgate.service.store.schema import RunRow
 from kernelgate.service.watchlist import Source
 
+if TYPE_CHECKING:
+    from kernelgate.service.fleet.lanes import Fleet
+
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -34,6 +40,13 @@ class Options:
     specs: Sequence[str] = ()  # a candidate to lay over that Python
     find_links: Sequence[Path] = ()
     offline: bool = False
+
+
+class _RunReport(Report):
+    def exit_code(self, *, strict: bool = False) -> int:
+        """An error that names a stack of a fleet is work left undone there, and not bad input."""
+        rest = Report(errors=[error for error in self.errors if "stack" not in error], regressions=self.regressions)
+        return rest.exit_code(strict=strict) or (0 if rest.errors == self.errors else Unfinished.exit_code)
 
 
 @dataclass
@@ -44,7 +57,7 @@ class Session:
     scratch: Path
     options: Options
     progress: Progress
-    report: Report = field(default_factory=Report)
+    report: Report = field(default_factory=_RunReport)
     run_id: int = 0
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until the run ends
     patient: bool = False  # it waits for a busy GPU, where a command would say so and end
@@ -56,6 +69,14 @@ class Session:
     @property
     def module_path(self) -> list[str]:
         return [] if self.loaded.bundled else [str(self.loaded.path.parent)]
+
+    @property
+    def on_fleet(self) -> bool:
+        """Then jobs run only in the sessions that `each` gives."""
+        return self.watchlist.executor.kind == "ray"
+
+    def features(self) -> dict[str, dict[str, Any]]:
+        return self.loaded.features()
 
     def source(self, name: str) -> Source:
         if name not in self.watchlist.sources:
@@ -73,18 +94,29 @@ class Session:
     @cached_property
     def runtime(self) -> Runtime:
         """The one that the command is about: the installed one, or the candidate that `--with` names."""
-        if not self.options.specs:
+        if self.on_fleet or not self.options.specs:
             return self.installed
         return self.held.enter_context(self.candidates.over(self.installed, specs.parse_all(self.options.specs)))
 
+    def other(self, python: str, label: str) -> contextlib.AbstractContextManager[Runtime]:
+        """Another interpreter, as a candidate for the installed one."""
+        return contextlib.nullcontext(Runtime(python, self.scratch, self.installed, label))
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        return Shelf(self.home / "candidates", int(self.watchlist.limits.candidates_gb * 1e9))
+
+    @cached_property
+    def supplies(self) -> Supplies:
+        return Supplies(self.loaded, self.options.find_links, self.options.offline)
+
     @cached_property
     def candidates(self) -> Candidates:
-        shelf = Shelf(self.home / "candidates", int(self.watchlist.limits.candidates_gb * 1e9))
-        return Candidates(shelf, Supplies(self.loaded, self.options.find_links, self.options.offline), self.progress)
+        return Candidates(self.shelf, self.supplies, self.progress)
 
     @cached_property
     def helpers(self) -> Helpers:
-        return Helpers(self.candidates.shelf, self.candidates.supplies, self.report, self.held)
+        return Helpers(self.shelf, self.supplies, self.report, self.held)
 
     @cached_property
     def locator(self) -> Locator:
@@ -97,6 +129,27 @@ class Session:
     @property
     def engine(self) -> Engine:
         return self.db.get_bind().engine
+
+    def each(self, work: "Callable[[Session], T]") -> list[T]:
+        """On one machine the work is done once. On a fleet it is done for each stack, and these are the results of
+        those that didn't fail. The caller is within a run, or has entered `held`.
+        """
+        return self._fleet.each(work) if self.on_fleet else [work(self)]
+
+    def claim(self, *names: str) -> contextlib.AbstractContextManager[None]:
+        """Around gathering evidence that another part of this run may want at the same time."""
+        return contextlib.nullcontext()
+
+    def on_one_device(self, work: Callable[[], None], *, all_gpus: bool) -> None:
+        """For jobs whose timings are compared. If the device is lost, the work is called again, on another."""
+        work()
+
+    @cached_property
+    def _fleet(self) -> "Fleet":
+        from kernelgate.service.fleet import lanes
+
+        self.held.callback(vars(self).pop, "_fleet", None)
+        return lanes.join(self)
 
     @contextlib.contextmanager
     def run(self, command: str, claimed: RunRow | None = None) -> Iterator[None]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from kernelgate.flags import prepared
 from kernelgate.flags.stack import Stack
-from kernelgate.service.executors import Job, Task
+from kernelgate.service.errors import Unfinished
+from kernelgate.service.executors import Task
 from kernelgate.service.records import Catalogue, StackInfo
 from kernelgate.service.report import Report
 from kernelgate.service.session import Session
@@ -15,19 +16,32 @@ from kernelgate.status import Status
 
 
 def stacks(session: Session, runtime: Runtime) -> list[StackInfo]:
-    """Those of the visible GPUs, and last the CPU's. This imports no torch, and takes a moment."""
-    [(_, result)] = runtime.run(Job([{"kind": "stacks"}], None, SURVEY_SECONDS))
-    found = [StackInfo.model_validate(stack) for stack in findings(result, "the stack")["stacks"]]
+    """Those of the visible GPUs, and last the CPU's. This imports no torch, and takes a moment.
+
+    On a fleet they are those of its nodes, the most common first.
+    """
+    if session.on_fleet and session.options.specs:
+        return [stack for found in session.each(lambda lane: stacks(lane, lane.runtime)) for stack in found]
+    if session.on_fleet:
+        from kernelgate.service.fleet import discovery
+
+        return discovery.stacks(session)
+    found = runtime.stacks()
     taken = [stack.id for stack in stacks(session, runtime.base)] if runtime.base else []
     return [_told_apart(session, runtime, stack, taken) for stack in found]
 
 
 def targets(session: Session, runtime: Runtime, asked: Sequence[str] = ()) -> list[Target]:
     """Each GPU stack that torch can use, or else the CPU's. `asked` names features beyond the watchlist's."""
-    *gpus, cpu = (Target(session, stack, runtime, session.report) for stack in stacks(session, runtime))
+    if session.on_fleet:
+        return [target for found in session.each(lambda lane: targets(lane, lane.runtime, asked)) for target in found]
+    found = [Target(session, stack, runtime, session.report) for stack in stacks(session, runtime)]
+    gpus, cpu = [target for target in found if target.stack.gpu], found[-1]
     for target in gpus:
         if look(target, asked).unusable:
             session.report.skip(target.stack.description["gpu"], target.unusable)
+    if cpu.unusable:  # a node's GPU stack has no CPU stack to fall back on
+        raise Unfinished(cpu.unusable)
     return [record(target) for target in [gpu for gpu in gpus if not gpu.unusable] or [look(cpu, asked)]]
 
 
@@ -45,7 +59,7 @@ def look(target: Target, asked: Sequence[str]) -> Target:
             # Ops come first, since they mustn't see the probes' helpers.
             *({"kind": "module", "module": module} for module in target.modules),
             {"kind": "libraries", "description": target.stack.description, "expected": target.runtime.expected},
-            {"kind": "catalogue", "features": session.loaded.features(), "asked": list(asked)},
+            {"kind": "catalogue", "features": session.features(), "asked": list(asked)},
         ]
         *imports, libraries, catalogue = (
             result for _, result in target.run("Looking at the stack", tasks, seconds=SURVEY_SECONDS, probing=True)

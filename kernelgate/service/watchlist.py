@@ -1,222 +1,29 @@
-"""The watchlist: what it may hold, where it is found, and what is said when it is wrong."""
+"""The watchlist: where it is found, how it is read, and what is said when it is wrong."""
 
-import contextlib
-import json
 import os
 import re
-from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ValidationError
 
-from kernelgate.flags.packages import normalise
 from kernelgate.service import yaml_text
-from kernelgate.service.contents import subjects
 from kernelgate.service.errors import BadInput, suggest
-from kernelgate.service.running import cron
+from kernelgate.service.watchlist_model import (
+    DEFAULT_TAG,
+    Compile,
+    Executor,
+    Feature,
+    Limits,
+    Source,
+    Timetable,
+    Watchlist,
+    architecture,
+)
+
+__all__ = ["DEFAULT_TAG", "Feature", "Loaded", "Source", "Watchlist", "architecture", "find", "load"]
 
 _MAX_BYTES = 4 << 20
-_ARCHITECTURES = ["sm_80", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
-_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
-DEFAULT_TAG = r"v?(\d+(?:\.\d+)+(?:[-.]?(?:a|b|rc|pre|dev|post)\d+)*)"
-
-
-def _matching(pattern: str, what: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"{value!r} isn't {what}")
-        return value
-
-    return AfterValidator(check)
-
-
-def _url(value: str) -> str:
-    try:
-        parts = urlsplit(value)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or any(letter.isspace() for letter in value):
-        raise ValueError("this isn't a URL; write it as https://host/path")  # not quoted, as it may hold a password
-    return value
-
-
-def _subject(value: str) -> str:
-    subjects.parse(value)
-    return value
-
-
-def _age(value: Any) -> timedelta:
-    if not (found := re.fullmatch(r"(\d{1,4}) ?(h|hours?|d|days?|w|weeks?)|0", str(value).lower())):
-        raise ValueError(f"{value!r} isn't an age; write it as 12h, 3d or 2w")
-    return timedelta(hours=int(found[1]) * {"h": 1, "d": 24, "w": 168}[found[2][0]] if found[1] else 0)
-
-
-def architecture(value: str) -> str:
-    """`sm_100a`, however it is spelt. Whether there is such a GPU is for the compilers to say."""
-    if not (found := re.fullmatch(r"(?:sm_?)?([1-9]\d{1,3}[a-z]?)", value.strip().lower())):
-        raise ValueError(f"{value!r} isn't an architecture; write it as sm_80 or sm_100a")
-    return f"sm_{found[1]}"
-
-
-def _literal(value: Any) -> Any:
-    """A constant for a kernel: a number or a truth value if it reads as one, and otherwise text."""
-    with contextlib.suppress(ValueError, TypeError):
-        if isinstance(found := json.loads(value.lower() if isinstance(value, str) else value), int | float):
-            return found
-    return value
-
-
-def _tag(value: str) -> str:
-    try:
-        re.compile(value)
-    except re.error as error:
-        raise ValueError(f"{value!r} isn't a regular expression: {error}") from None
-    return value
-
-
-_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Package = Annotated[str, _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a package's name, such as triton")]
-Module = Annotated[str, _matching(rf"(?!.*\.py$){_DOTTED}", "a module's name, such as my_package.kernels")]
-Name = Annotated[str, _matching(r"[\w.*-]+", "a name; use letters, digits and '_-.'")]
-Symbol = Annotated[str, AfterValidator(_subject)]
-Constant = Annotated[bool | int | float | str, BeforeValidator(_literal)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @classmethod
-    def known_keys(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            return {key: value for key, value in given.items() if value is not None or key not in cls.known_keys()}
-        return {} if given is None else given
-
-
-# For each kind of source: the keys that it needs, and those that it may have besides `package` and `every`.
-_KEYS = {
-    "index": (("package",), ("url", "since", "try", "min_age")),
-    "folder": (("package", "path"), ("since", "try", "min_age")),
-    "feed": (("url",), ("tag",)),
-    "github": (("repo",), ("url", "tag")),
-    "pulls": (("repo", "query"), ("url",)),
-    "redist": (("url",), ()),
-    "notes": (("url",), ()),
-    "blog": (("url",), ()),
-}
-
-
-class Source(_Section):
-    kind: Annotated[Literal["index", "folder", "feed", "github", "pulls", "redist", "notes", "blog"], _lower]
-    package: Package | None = None
-    url: Annotated[str, AfterValidator(_url)] | None = None
-    path: str | None = None
-    repo: (
-        Annotated[str, _matching(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", "a repository, such as pytorch/pytorch")] | None
-    ) = None
-    query: str | None = None
-    tag: Annotated[str, AfterValidator(_tag)] | None = None
-    since: Annotated[str, _matching(r"\d+(\.\d+)*", "a version, such as 2.9")] | None = None
-    every: Annotated[str, AfterValidator(cron.checked)] = "monthly"
-    try_: bool = Field(default=True, alias="try")
-    min_age: Annotated[timedelta, BeforeValidator(_age)] = timedelta()
-
-    @model_validator(mode="after")
-    def _fits_kind(self) -> Self:
-        needed, optional = _KEYS[self.kind]
-        for key in needed:
-            if not getattr(self, key):
-                raise ValueError(f"a source of kind {self.kind} needs a {key}")
-        given = {key.rstrip("_") for key in self.model_fields_set}
-        for key in sorted(given - {"kind", "package", "every", *needed, *optional}):
-            raise ValueError(f"a source of kind {self.kind} takes no {key}; it has {', '.join((*needed, *optional))}")
-        return self
-
-
-class Compile(_Section):
-    """A user's CUDA or Triton file, and what its PTX must hold."""
-
-    file: Annotated[str, _matching(r".+\.(cu|py)", "a .cu file, or a .py file with a Triton kernel")]
-    expect: Annotated[list[Annotated[str, Field(min_length=1)]], _listed, Field(min_length=1)]
-    kernel: Annotated[str, _matching(r"\w+", "a function's name")] | None = None
-    signature: dict[str, str] = {}
-    constants: dict[str, Constant] = {}
-    options: dict[str, Constant] = {}
-
-    @property
-    def toolchain(self) -> str:
-        return "triton" if self.file.endswith(".py") else "nvrtc"
-
-    def path(self, beside: Path) -> Path:
-        return (beside / Path(self.file).expanduser()).absolute()
-
-    @model_validator(mode="after")
-    def _fits_toolchain(self) -> Self:
-        if self.toolchain == "triton" and not self.kernel:
-            raise ValueError("a Triton file needs a kernel, the name of the function to compile")
-        for key in sorted(self.model_fields_set & {"kernel", "signature", "options"}):
-            if self.toolchain == "nvrtc":
-                raise ValueError(f"a CUDA file takes no {key}; it has file, expect and constants")
-        return self
-
-
-class Feature(_Section):
-    source: str | None = None
-    symbol: Symbol | None = None
-    needs_probe: bool = False  # the symbol alone doesn't show that it works
-    compile: Compile | None = None
-    run: Annotated[str, _matching(rf"{_DOTTED}:\w+", "a function, such as my_probes:has_feature")] | None = None
-    packages: Annotated[list[Package], _listed] = []
-    priority: Annotated[Literal["high", "medium", "low"], _lower] = "medium"
-    why: str = ""
-    mentions: Annotated[list[str], _listed] = []
-    actions: Annotated[list[str], _listed] = []
-
-
-class Limits(_Section):
-    job_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
-    candidates_gb: float = Field(default=20, gt=0, allow_inf_nan=False)
-    gpu_wait_seconds: float = Field(default=1800, gt=0, allow_inf_nan=False)
-
-
-class Timetable(_Section):
-    timezone: Annotated[str, AfterValidator(cron.checked_zone)] = "UTC"
-    nightly: Annotated[str, AfterValidator(cron.checked_or_off)] = "weekly"
-    stable: Annotated[str, AfterValidator(cron.checked_or_off)] = "monthly"
-    benchmark: Annotated[str, AfterValidator(cron.checked_or_off)] = "quarterly"
-
-
-class Watchlist(_Section):
-    sources: dict[Name, Source] = {}
-    families: dict[Name, Annotated[list[str], _listed]] = {}
-    features: dict[Name, Feature] = {}
-    ops: Annotated[list[Module], _listed] = []
-    benchmarks: Annotated[list[Name], _listed] = []
-    architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _listed] = _ARCHITECTURES
-    alerts: Annotated[list[str], _listed] = []
-    schedule: Timetable = Timetable()
-    limits: Limits = Limits()
-    python: str | None = None
-
-    def package_of(self, name: str) -> str:
-        """What a source announces releases of. Sources that agree on this see the same releases."""
-        source = self.sources[name]
-        return normalise(source.package or (source.repo or name).rpartition("/")[2])
-
-    def sources_of(self, package: str, kind: str) -> list[Source]:
-        return [s for name, s in self.sources.items() if s.kind == kind and self.package_of(name) == package]
-
-    def indexes_of(self, package: str, *, nightly: bool) -> list[Source]:
-        """Those besides the default. A nightly index isn't asked for a stable release."""
-        return [s for s in self.sources_of(package, "index") if s.url and (nightly or "nightly" not in s.url)]
 
 
 class Loaded(NamedTuple):
@@ -277,6 +84,8 @@ def load(path: Path) -> Watchlist:
             for name, feature in watchlist.features.items()
             if feature.compile and not feature.compile.path(path.parent).is_file()
         ]
+        if watchlist.python and watchlist.executor.kind == "ray":
+            problems.append((("python",), "jobs run on the cluster's nodes; give their Python as executor.python"))
         if not problems:
             return watchlist
     found = sorted((_line(place, lines), ".".join(map(str, place)), text) for place, text in problems)
@@ -316,6 +125,8 @@ def _keys(place: yaml_text.Place) -> list[str]:
             return Limits.known_keys()
         case ("schedule",):
             return Timetable.known_keys()
+        case ("executor",):
+            return Executor.known_keys()
         case ("sources", _):
             return Source.known_keys()
         case ("features", _):

@@ -12,7 +12,7 @@ import subprocess
 import time
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from kernelgate.service.errors import Unfinished
 from kernelgate.service.executors import Job, Task
@@ -31,6 +31,9 @@ _SECRET_VALUE = re.compile(r"://[^/\s]+@")
 
 
 class LocalExecutor:
+    # These come from outside, as SIGKILL most often does for memory, and say nothing about the code that was running.
+    outside_signals: ClassVar[set[int]] = {signal.SIGKILL}
+
     def __init__(self, python: str, scratch: Path, expected: Mapping[str, str] | None = None) -> None:
         """Children share `scratch` for their compile caches. It starts empty, so that compile times are real.
 
@@ -186,8 +189,7 @@ class _Child:
         if code is None:
             return Status.TIMEOUT, f"no answer within {seconds:g} s"
         how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        # SIGKILL comes from outside, most often for memory, and says nothing about the code that was running.
-        return Status.UNKNOWN if code == -signal.SIGKILL else Status.CRASHED, f"the process {how}"
+        return Status.UNKNOWN if -code in LocalExecutor.outside_signals else Status.CRASHED, f"the process {how}"
 
     def _tail(self) -> str:
         """The process's latest output. It isn't cut by task, since it comes on another pipe than the results."""

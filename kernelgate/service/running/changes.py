@@ -74,7 +74,7 @@ class StackWatch:
         self.mark = ""  # of the stacks and of every package, since evidence can depend on any
         self._folders: list[str] = []
         self._change = _Change(lambda: [_packages(folder) for folder in self._folders], 5)
-        self._python: str | None = None
+        self._whose: object = None
 
     @property
     def changing(self) -> bool:
@@ -82,11 +82,15 @@ class StackWatch:
 
     def look(self, session: Session) -> None:
         due = self._change.is_due(_BROKEN_SECONDS if self.mark == _BROKEN else _SURVEY_SECONDS)
-        if self.mark and not due and session.watchlist.python == self._python:
+        whose = session.watchlist.python, session.watchlist.executor
+        if self.mark and not due and whose == self._whose:
             return
-        self._python = session.watchlist.python
+        self._whose, self._folders = whose, [] if session.on_fleet else self._folders
         self._change.take()
         try:
+            if session.on_fleet:
+                self._look_at_fleet(session)
+                return
             environment = session.installed.environment
             folders = [*environment.folders, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
             if folders != self._folders:
@@ -96,3 +100,11 @@ class StackWatch:
             self.mark = schedules.mark_of([self.ids, environment.packages])
         except (KernelgateError, OSError):
             self.mark = _BROKEN  # the check that this sets off shows why
+
+    def _look_at_fleet(self, session: Session) -> None:
+        """More nodes of a known kind, or fewer, are no reason for a check."""
+        from kernelgate.service.fleet import discovery
+
+        assignments = discovery.look(session)
+        self.ids = [assignment.stack.id for assignment in assignments]
+        self.mark = schedules.mark_of({each.stack.id: each.nodes[0].environment.packages for each in assignments})

@@ -17,9 +17,10 @@ from kernelgate.service.upgrades.attempt import TRIED
 
 
 def benchmark(session: Session, since: datetime) -> None:
-    measured, before = bench(session, ()), len(session.report.candidates)
+    measured = [row for rows in session.each(lambda lane: bench(lane, ())) for row in rows]
+    before = len(session.report.candidates)
     try:
-        newest.try_together(survey.targets(session, session.installed))
+        session.each(lambda lane: newest.try_together(survey.targets(lane, lane.installed)))
     finally:  # a failure is retried, and until then there is a report of the rest
         _write(session, since, measured, session.report.candidates[before:])
     session.report.benchmarks += measured

@@ -36,7 +36,8 @@ def _requested(session: Session, request: RunRequest) -> None:
             poll(session, request.sources, offline=session.options.offline)
             inspection.look_inside(session, offline=session.options.offline)
         case "bench":
-            session.report.benchmarks += bench(session, request.ops)
+            for rows in session.each(lambda lane: bench(lane, request.ops)):
+                session.report.benchmarks += rows
         case "try":
             verdict = attempt.try_candidate(session, [requests.release_of(session, request)], None, request.ops, ())
             session.report.candidates.append({"source": request.source, "status": attempt.TRIED, **verdict})
@@ -57,7 +58,7 @@ def _scheduled(session: Session, served: Sequence[ScheduleRow]) -> None:
     for row in (row for row in served if row.name == BENCHMARK):
         with _unless_busy(session, [row]):
             quarterly.benchmark(session, row.last_success or now() - _QUARTER)
-        schedules.settle(row, None)
+        schedules.settle(row, (why := _unfinished(session)) and journal.storable(why))
         session.db.commit()
 
 
@@ -72,10 +73,17 @@ def _unless_busy(session: Session, rows: Sequence[ScheduleRow]) -> Iterator[None
         raise
 
 
+def _unfinished(session: Session) -> str | None:
+    """Why one of a fleet's stacks was left out."""
+    return next((error["message"] for error in session.report.errors if "stack" in error), None)
+
+
 def _fault(session: Session, name: str, start: datetime) -> str | None:
     """Why one schedule should run again soon, although the check as a whole ended."""
     if name in (STACK, WATCHLIST):
         return next((error["message"] for error in session.report.errors if "source" not in error), None)
+    if why := _unfinished(session):
+        return why
     source = schedules.source_of(name)
     row = sources.rows(session.db, session.watchlist.sources).get(source or "")
     if row and row.last_failure and row.last_failure >= start:

@@ -13,7 +13,7 @@ from kernelgate.flags.stack import CUDA_WHEELS
 from kernelgate.service.errors import NotLoaded, Unfinished
 from kernelgate.service.executors import Executor, Job, Task
 from kernelgate.service.executors.local import LocalExecutor
-from kernelgate.service.records import Result
+from kernelgate.service.records import Result, StackInfo
 from kernelgate.status import Status
 
 SURVEY_SECONDS = 180  # imports aren't held to a tight limit that is meant for kernels
@@ -73,6 +73,12 @@ class Runtime:
         watched = (name for name, (_, new) in self.changed.items() if new and (name in self.asked or is_core(name)))
         names = [self.environment.providers.get(name, name) for name in watched]
         return {name: self.environment.packages[name] for name in names}
+
+    def stacks(self, devices: str | None = None) -> list[StackInfo]:
+        """Those of the visible GPUs, or of `devices` as CUDA_VISIBLE_DEVICES lists them; and last the CPU's."""
+        variables = {} if devices is None else {"CUDA_VISIBLE_DEVICES": devices}
+        [(_, result)] = self.run(Job([{"kind": "stacks"}], None, SURVEY_SECONDS, variables=variables))
+        return [StackInfo.model_validate(stack) for stack in findings(result, "the stack")["stacks"]]
 
     def run(self, job: Job) -> Generator[tuple[Task, Result], None, None]:
         with contextlib.closing(self._executor.run(job)) as answers:

@@ -69,18 +69,25 @@ def compare(old: Side, new: Side, measures: Sequence[Measure]) -> dict[Measure, 
     """Each round is a fresh pair of processes, and takes only what has differed in every round so far."""
     rounds: dict[Measure, list[Pairing]] = {measure: [] for measure in measures}
     failures: dict[Measure, Failure] = {}
-    progress, pending = old.target.session.progress, list(rounds)
+    session, pending, left = old.target.session, list(rounds), list[Measure]()
+    with_peers = {benchmark.name for benchmark in old.target.catalogue.benchmarks if benchmark.gpus > 1}
+
+    def time_those_left() -> None:
+        """A measure that is cut short leaves nothing, so its two sides always come from one device."""
+        with conversation(old) as ask_old, conversation(new) as ask_new:
+            while left:
+                if isinstance(found := _time(left[0], ask_old, ask_new), Failure):
+                    failures[left.pop(0)] = found
+                else:
+                    rounds[left.pop(0)].append(found)
+                session.progress.advance()
+
     for number in range(1, PROCESSES + 1):
         if not pending:
             break
-        progress.begin(f"Timing both stacks in turn, round {number}", len(pending))
-        with conversation(old) as ask_old, conversation(new) as ask_new:
-            for measure in pending:
-                if isinstance(found := _time(measure, ask_old, ask_new), Failure):
-                    failures[measure] = found
-                else:
-                    rounds[measure].append(found)
-                progress.advance()
+        session.progress.begin(f"Timing both stacks in turn, round {number}", len(pending))
+        left += pending
+        session.on_one_device(time_those_left, all_gpus=any(measure.op in with_peers for measure in pending))
         pending = [measure for measure in pending if measure not in failures and direction(measure, rounds[measure])]
     return {measure: failures.get(measure) or rounds[measure] for measure in rounds}
 

@@ -17,7 +17,7 @@ from kernelgate.service.stacks.runtime import Runtime
 from kernelgate.service.store.schema import AttemptRow, now
 from kernelgate.service.target import Target
 from kernelgate.service.upgrades import blame, compare
-from kernelgate.service.upgrades.verdict import Verdict
+from kernelgate.service.upgrades.verdict import Verdict, merged
 
 TRIED, FAILED, DEFERRED = "tried", "failed", "deferred"
 _RETRY = timedelta(days=1)  # after a failure that wasn't the release's own
@@ -70,23 +70,25 @@ def try_candidate(
 ) -> Entry:
     """The candidate is the installed environment with these releases, or else another interpreter, or else itself."""
     wanted = specs.parse_all(given)
-    python = interpreter.executable(other, Path.cwd(), "--python") if other is not None else session.python.path
+    python = session.python.path if other is None else other
+    if other is not None and not session.on_fleet:
+        python = interpreter.executable(other, Path.cwd(), "--python")
     label = " ".join(spec.label for spec in wanted) or python
 
-    @contextlib.contextmanager
-    def candidate() -> Iterator[Runtime]:
-        if wanted:
-            with session.candidates.over(session.installed, wanted) as runtime:
+    def on(lane: Session) -> Entry:
+        @contextlib.contextmanager
+        def candidate() -> Iterator[Runtime]:
+            with lane.candidates.over(lane.installed, wanted) if wanted else lane.other(python, label) as runtime:
                 yield runtime
-        else:
-            yield Runtime(python, session.scratch, session.installed, label)
 
-    with session.run("try"):
         if archs:
             with candidate() as runtime:
-                return _compile_only(session, runtime, archs).entry()
+                return _compile_only(lane, runtime, archs).entry()
         wheel = "".join(spec.mark for spec in wanted)
-        return Attempt(survey.targets(session, session.installed), label, op_names, wheel).make(candidate())
+        return Attempt(survey.targets(lane, lane.installed), label, op_names, wheel).make(candidate())
+
+    with session.run("try"):
+        return merged(session.each(on), [error for error in session.report.errors if "stack" in error])
 
 
 def _compile_only(session: Session, runtime: Runtime, archs: Sequence[str]) -> Verdict:

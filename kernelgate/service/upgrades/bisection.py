@@ -23,27 +23,35 @@ def bisect(session: Session, old: str, new: str, feature: str | None, op: str | 
     first, last = _ends(old, new)
     with session.run("bisect"):
         between = _between(session, first, last)
-        with _candidate(session, first) as start:
-            before = [] if arch else survey.targets(session, start, [feature] if feature else [])
-            with _candidate(session, last) as end:
-                if feature:
-                    finding = _feature_change(session, before, start, end, feature, arch)
-                else:
-                    finding = _op_change(before, end, op or "")
-            answer: Entry = {"package": first.package, "old": str(first.version), "new": str(last.version)}
-            if finding is None:
-                nothing: Entry = {"untested": [], "skipped": [], "steps": []}
-                return answer | {"change": None, "first": None, "last_unchanged": None, **nothing}
+        answers = session.each(lambda lane: _bisect(lane, first, between, last, feature, op, arch))
+    # On a fleet, it is that of the most common stack where anything changed.
+    return next((answer for answer in answers if answer["change"]), answers[0])
 
-            def changed(version: str) -> bool:
-                with _candidate(session, specs.pin(first.package, version)) as runtime:
-                    shown = dict(reproduce.shows(session, before, runtime, [finding])).get(finding)
-                if shown is None:
-                    raise Unfinished(f"{finding.subject} gave no answer there")
-                return shown
 
-            found = search([str(first.version), *between, str(last.version)], changed)
-            return answer | {"change": finding.entry() | {"kind": finding.kind}, **found}
+def _bisect(
+    session: Session, first: Spec, between: list[str], last: Spec, feature: str | None, op: str | None, arch: str | None
+) -> Entry:
+    with _candidate(session, first) as start:
+        before = [] if arch else survey.targets(session, start, [feature] if feature else [])
+        with _candidate(session, last) as end:
+            if feature:
+                finding = _feature_change(session, before, start, end, feature, arch)
+            else:
+                finding = _op_change(before, end, op or "")
+        answer: Entry = {"package": first.package, "old": str(first.version), "new": str(last.version)}
+        if finding is None:
+            nothing: Entry = {"untested": [], "skipped": [], "steps": []}
+            return answer | {"change": None, "first": None, "last_unchanged": None, **nothing}
+
+        def changed(version: str) -> bool:
+            with _candidate(session, specs.pin(first.package, version)) as runtime:
+                shown = dict(reproduce.shows(session, before, runtime, [finding])).get(finding)
+            if shown is None:
+                raise Unfinished(f"{finding.subject} gave no answer there")
+            return shown
+
+        found = search([str(first.version), *between, str(last.version)], changed)
+        return answer | {"change": finding.entry() | {"kind": finding.kind}, **found}
 
 
 def search(versions: list[str], changed: Callable[[str], bool]) -> Entry:

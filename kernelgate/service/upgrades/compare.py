@@ -79,20 +79,22 @@ def _on_one_device(old: Target, candidate: Runtime, op_names: Sequence[str], ver
     before, after = Trials(old, old.ops(op_names)), Trials(new, [op for op in new.catalogue.ops if op.name in names])
 
     answers = []
-    for trials in (before, after):
-        features = (
-            trials.target.required_by(list(trials.ops.values())) if op_names else trials.target.catalogue.features
-        )
-        probing.ask(trials.target, probing.unanswered(trials.target, features))
-        answers.append(_answers(trials.target, features))
-        trials.settle()
-    benchmarks = stack_benchmarks.chosen(old, op_names)
-    if new.stack.id != old.stack.id and candidate.changed:
-        probing.flip(new, features)
-        after.flip()
-        stack_benchmarks.track(old, benchmarks)
-        stack_benchmarks.track(new, benchmarks)
-        old.report.absorb(new.report)
+    # On a fleet, the same upgrade can turn two stacks into one.
+    with old.session.claim(old.stack.id, new.stack.id):
+        for trials in (before, after):
+            features = (
+                trials.target.required_by(list(trials.ops.values())) if op_names else trials.target.catalogue.features
+            )
+            probing.ask(trials.target, probing.unanswered(trials.target, features))
+            answers.append(_answers(trials.target, features))
+            trials.settle()
+        benchmarks = stack_benchmarks.chosen(old, op_names)
+        if new.stack.id != old.stack.id and candidate.changed:
+            probing.flip(new, features)
+            after.flip()
+            stack_benchmarks.track(old, benchmarks)
+            stack_benchmarks.track(new, benchmarks)
+            old.report.absorb(new.report)
 
     for name in answers[1] | answers[0]:
         yield differences.feature(old.stack.id, answers[0].get(name), answers[1].get(name))

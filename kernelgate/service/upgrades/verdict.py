@@ -1,5 +1,6 @@
 """What trying a candidate finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -69,3 +70,30 @@ class Verdict:
             "blame": sorted({name for finding in self.findings for name in finding.blame or ()}),
             **{kind: [finding.entry() for finding in self.of(kind)] for kind in (*CHANGES, "same", "unanswered")},
         }
+
+
+def merged(entries: Sequence[Entry], failures: Sequence[Entry]) -> Entry:
+    """One verdict for a fleet, from each stack's entry and the errors of the stacks that gave none."""
+    if len(entries) == 1 and not failures:
+        return entries[0]
+    found: Entry = entries[0] | {
+        "changed": {
+            name: {end: _any_of([e["changed"][name][end] for e in entries if name in e["changed"]]) for end in change}
+            for entry in entries
+            for name, change in entry["changed"].items()
+        },
+        "regression": any(entry["regression"] for entry in entries),
+        "complete": all(entry["complete"] for entry in entries) and not failures,
+        "blame": sorted({name for entry in entries for name in entry["blame"]}),
+    }
+    for key in ("stacks", *CHANGES, "same", "unanswered"):
+        # What was only compiled names no stack, and several may have found it.
+        found[key] = list({repr(item): item for entry in entries for item in entry[key]}.values())
+    for failure in failures:
+        finding = Finding("unanswered", failure["stack"], library="the stack", reason=failure["message"])
+        found["unanswered"].append(finding.entry())
+    return found
+
+
+def _any_of(versions: Sequence[str | None]) -> str | None:
+    return " or ".join(dict.fromkeys(version or "none" for version in versions)) if any(versions) else None

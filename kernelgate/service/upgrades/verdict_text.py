@@ -1,5 +1,6 @@
 """A verdict in words: as rows for a table, as Markdown for a pull request, and as JUnit for CI."""
 
+from collections import Counter
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
@@ -18,7 +19,9 @@ def headline(verdict: Entry) -> str:
         blame = f" To blame: {', '.join(verdict['blame'])}." if verdict["blame"] else ""
         return f"Regression: {counts}.{blame}"
     if not verdict["complete"]:
-        return f"Unfinished: some timings couldn't be taken{f'; {counts}' if counts else ''}."
+        timings = any("op" in finding for finding in verdict["unanswered"])
+        what = "some timings couldn't be taken" if timings else "it couldn't be tried on every stack"
+        return f"Unfinished: {what}{f'; {counts}' if counts else ''}."
     if not compared:
         return "Nothing could be compared."
     return f"No regression: {counts}." if counts else f"No change in {compared} comparison{'s' * (compared != 1)}."
@@ -37,16 +40,17 @@ def loaded(verdict: Entry) -> Iterator[str]:
         if differing := [
             f"{name} {new[name]} (was {old.get(name, 'none')})" for name in new if new[name] != old.get(name)
         ]:
-            yield f"Loaded on {stack['description'].get('gpu', 'the CPU')}: {', '.join(differing)}"
+            yield f"Loaded on {_devices(verdict)[stack['installed']]}: {', '.join(differing)}"
 
 
 def rows(verdict: Entry) -> list[tuple[str, str, str, str]]:
     """The kind of change, its subject, what happened, and who is to blame."""
-    devices = {stack["installed"]: stack["description"].get("gpu") for stack in verdict["stacks"]}
+    devices = _devices(verdict)
     return [
         (
             kind,
-            finding["subject"] + (f" on {devices[finding['stack']]}" if len(devices) > 1 else ""),
+            finding["subject"]
+            + (f" on {devices[finding['stack']]}" if len(devices) > 1 and "stack" in finding else ""),
             describe(finding),
             " with ".join(finding.get("blame", ())),
         )
@@ -103,6 +107,13 @@ def junit(verdict: Entry) -> str:
             ElementTree.SubElement(case, "system-out").text = words
     ElementTree.indent(root)
     return str(ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True), "ascii")
+
+
+def _devices(verdict: Entry) -> dict[str, str]:
+    """A fleet may have several stacks on one model."""
+    models = {stack["installed"]: stack["description"].get("gpu", "the CPU") for stack in verdict["stacks"]}
+    counts = Counter(models.values())
+    return {stack: f"{model} ({stack})" if counts[model] > 1 else model for stack, model in models.items()}
 
 
 def _xml(text: str) -> str:

@@ -27,6 +27,12 @@ def get_stack(service: CurrentService, session: CurrentSession, stack: str) -> s
     return stacks.one(session.db, service.own_stacks, stack)
 
 
+@router.get("/stacks/{stack}/nodes")
+def list_nodes(session: CurrentSession, window: CurrentWindow, stack: str) -> Page[stacks.Node]:
+    """The nodes of a fleet that have the stack, by name; then those that had it in the last 30 days."""
+    return stacks.nodes(session.db, stack, window)
+
+
 @router.get("/probes")
 def list_probes(
     session: CurrentSession,

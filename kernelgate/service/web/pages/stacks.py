@@ -12,6 +12,8 @@ from kernelgate.service.web.pages.view import CurrentView, Offset
 
 router = APIRouter()
 
+_NODES = 25  # to a page
+
 
 @router.get("/stacks")
 def all_stacks(view: CurrentView, offset: Offset = 0) -> Response:
@@ -22,13 +24,15 @@ def all_stacks(view: CurrentView, offset: Offset = 0) -> Response:
 
 
 @router.get("/stacks/{stack_id}")
-def stack(view: CurrentView, stack_id: str) -> Response:
+def stack(view: CurrentView, stack_id: str, node: str = "", offset: Offset = 0) -> Response:
     db = view.session.db
     found = stacks.one(db, view.service.own_stacks, stack_id)
     return view.render(
         "stack.html",
         stack=view.stacks[found.id],
         detail=found,
+        nodes=view.pager(stacks.nodes(db, found.id, Window(_NODES, offset), name=node.strip())),
+        searched=node,
         counts=Counter(answer.status for answer in probes.current(db).get(found.id, {}).values()),
         mismatches=overview.mismatches(db, found.id),
         pins=pins.pins(db, found.id),

@@ -1,0 +1,87 @@
+"""Asking every node of a cluster what it has. All are asked at once, and none imports torch."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kernelgate.flags import prepared
+from kernelgate.flags.stack import Stack
+from kernelgate.service.errors import Unfinished
+from kernelgate.service.fleet import link, plan
+from kernelgate.service.fleet.plan import Assignment, Node
+from kernelgate.service.records import StackInfo
+from kernelgate.service.running.journal import storable
+from kernelgate.service.session import Session
+from kernelgate.service.stacks.runtime import Environment
+from kernelgate.service.store import nodes
+from kernelgate.service.store.schema import StackRow
+
+_SECONDS = 120
+
+
+def discover(session: Session, cluster: link.Cluster) -> list[Assignment]:
+    """A node that can't take jobs is noted and left out. Which nodes have each stack is recorded."""
+    # One that offers Ray nothing, as a head often does, isn't meant to run work.
+    listed = [node for node in cluster.call("nodes") if node["cpus"] or node["gpus"]]
+    asking = {"method": "survey", "python": session.python.path}
+    requests = {node["id"]: json.dumps(asking | {"gpus": node["gpus"]}) for node in listed}
+    replies = cluster.call("ask_all", requests=requests, seconds=_SECONDS)
+    names, found, left_out = Counter(node["name"] for node in listed), [], {}
+    for node in listed:
+        name = storable(node["name"] + (f"-{node['id'][:8]}" if names[node["name"]] > 1 else ""))
+        reply = json.loads(replies[node["id"]])
+        if why := reply.get("lost") or reply.get("message"):
+            left_out[name] = storable(why)
+            continue
+        *gpus, cpu = map(StackInfo.model_validate, reply["stacks"])
+        if not gpus and not node["cpus"]:
+            left_out[name] = "no GPU was found on it, and it offers Ray no CPU"
+            continue
+        environment = Environment.model_validate(reply["environment"])
+        found.append(Node(node["id"], name, node["address"], node["cpus"], reply["python"], environment, gpus or [cpu]))
+    if with_torch := [node for node in found if "torch" in node.stacks[0].description]:
+        left_out |= {n.name: f"{n.python} has no torch" for n in found if "torch" not in n.stacks[0].description}
+        found = with_torch
+    found = _told_apart(session.home, found)
+
+    seen = [nodes.Sighting(node.name, s.id, node.address, len(s.gpus)) for node in found for s in node.stacks]
+    nodes.record(session.db, cluster.address, seen)
+    if not found:
+        by_reason = {why: name for name, why in sorted(left_out.items(), reverse=True)}
+        reasons = "; ".join(f"{name}: {why}" for why, name in list(by_reason.items())[:5])
+        raise Unfinished(
+            f"no node of the Ray cluster at {cluster.address} can take a job: {reasons or 'none offers a CPU or GPU'}"
+        )
+    for name, why in sorted(left_out.items()):
+        session.report.skip(f"node {name}", why)
+    return plan.assign(found)
+
+
+def look(session: Session) -> list[Assignment]:
+    """Outside a run, on a connection of its own."""
+    with contextlib.closing(link.connect(session.watchlist.executor.address or "")) as cluster:
+        return discover(session, cluster)
+
+
+def stacks(session: Session) -> list[StackInfo]:
+    """As they were last seen, so that reading flags needs no cluster."""
+    ids = [] if session.options.python else nodes.stack_ids(session.db, session.watchlist.executor.address or "")
+    rows = filter(None, (session.db.get(StackRow, stack_id) for stack_id in ids))
+    known = [StackInfo(id=row.id, description=row.description) for row in rows]
+    return known or [assignment.stack for assignment in look(session)]
+
+
+def _told_apart(home: Path, found: Sequence[Node]) -> list[Node]:
+    """With the ids that their flags go under: some may have been prepared for a package that a node now has."""
+    known: dict[object, Stack] = {}
+
+    def named(node: Node, stack: StackInfo) -> StackInfo:
+        if (key := (stack.id, node.software)) not in known:
+            beyond = prepared.packages_of(prepared.find(home, stack.id, node.environment.packages.get))
+            known[key] = prepared.extend(Stack(stack.id, stack.description), beyond)
+        return stack.model_copy(update=known[key]._asdict())
+
+    return [replace(node, stacks=[named(node, stack) for stack in node.stacks]) for node in found]

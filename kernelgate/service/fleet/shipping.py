@@ -1,0 +1,143 @@
+"""What is sent to a node: the source that the watchlist names, and a candidate's wheel files. Nothing else is read."""
+
+import ast
+import os
+import re
+import sys
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from email.parser import BytesHeaderParser
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from kernelgate.flags.packages import normalise
+from kernelgate.service.errors import BadInput
+from kernelgate.service.stacks.specs import Spec
+from kernelgate.service.watchlist import Loaded
+
+_MOST_BYTES, _MOST_FILES = 32 << 20, 5000
+_KERNEL_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".ptx", ".cubin")  # those that an op's version is made of
+_THE_NODES_OWN = {"kernelgate", "torch", "triton", "numpy", *sys.stdlib_module_names}
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([\w./+-]+)[">]', re.MULTILINE)
+
+
+class Sources:
+    """The watchlist's modules and probe files, and what they import or include from its folder. They are read once,
+    so every node of a run has the same.
+    """
+
+    def __init__(self, loaded: Loaded, home: Path) -> None:
+        self._root, self._home = Path(os.path.normpath(loaded.path.parent)), home.resolve()
+        self.files: dict[str, bytes] = {}
+        self._tops, self._bytes = set(_THE_NODES_OWN), 0
+        self._queue: list[Path] = []
+        features = loaded.watchlist.features.values()
+        for module in [] if loaded.bundled else [*loaded.watchlist.ops, *(f.run or "" for f in features)]:
+            self._import(module.partition(":")[0])
+        self._queue += [feature.compile.path(self._root) for feature in features if feature.compile]
+        while self._queue:
+            self._take(Path(os.path.normpath(self._queue.pop())))
+
+    def name(self, file: Path) -> str:
+        """Its path on a node, from the folder that jobs run in."""
+        file = Path(os.path.normpath(file))
+        return file.relative_to(self._root).as_posix() if file.is_relative_to(self._root) else f".outside{file}"
+
+    def _import(self, module: str) -> None:
+        if not (top := module.partition(".")[0]) or top in self._tops:
+            return
+        self._tops.add(top)
+        self._queue.append(self._root / f"{top}.py")
+        for folder, inner, names in os.walk(self._root / top):
+            if "pyvenv.cfg" in names or "conda-meta" in inner or Path(folder).resolve() == self._home:
+                inner.clear()
+                continue
+            inner[:] = [name for name in inner if not name.startswith(".")]
+            self._queue += [Path(folder, name) for name in names if name.endswith((".py", *_KERNEL_SUFFIXES))]
+
+    def _take(self, file: Path) -> None:
+        if (name := self.name(file)) in self.files or not file.is_file():
+            return
+        self._bytes += file.stat().st_size
+        if self._bytes > _MOST_BYTES or len(self.files) >= _MOST_FILES:
+            raise BadInput(
+                f"the source to send to the nodes, {name} among it, is over the limit of {_MOST_BYTES >> 20} MiB or "
+                f"{_MOST_FILES} files; install it on them, and keep the watchlist in another folder"
+            )
+        content = self.files[name] = file.read_bytes()
+        self._queue += [path for path in file.parent.iterdir() if path.suffix in _KERNEL_SUFFIXES]
+        named = self._scan(content) if file.suffix == ".py" else map(bytes.decode, _INCLUDE.findall(content))
+        paths = (Path(os.path.normpath(file.parent / name)) for name in named if name.endswith(_KERNEL_SUFFIXES))
+        self._queue += [path for path in paths if path.is_relative_to(self._root) or path.is_relative_to(file.parent)]
+
+    def _scan(self, source: bytes) -> Iterator[str]:
+        """Follows a module's imports, and gives the strings in it that may name a file."""
+        try:
+            tree = ast.parse(source)
+        except (SyntaxError, ValueError):
+            return  # the node will say why it can't be imported
+        for node in ast.walk(tree):
+            match node:
+                case ast.Import(names=names):
+                    for alias in names:
+                        self._import(alias.name)
+                case ast.ImportFrom(module=str(module), level=0):
+                    self._import(module)
+                case ast.Constant(value=str(text)) if len(text) < 200 and text.isprintable():
+                    yield text
+
+
+def wheels(specs: Sequence[Spec], folders: Sequence[Path], installed: Mapping[str, str]) -> list[Path]:
+    """From these folders: the newest wheel that fits each spec, and each requirement that a node doesn't meet."""
+    stock: dict[str, dict[Version, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for file in (file for folder in folders for file in sorted(folder.glob("*.whl"))):
+        try:
+            name, version, _, _ = parse_wheel_filename(file.name)
+        except InvalidWheelFilename:
+            continue
+        stock[name][version].append(file)
+
+    found = {spec.file.name: spec.file for spec in specs if spec.file}
+    wanted = [Requirement(spec.text) for spec in specs if not spec.file]
+    needed = [requirement for file in found.values() for requirement in _requires(file, set())]
+    seen: set[str] = set()
+    while wanted or needed:
+        named, requirement = bool(wanted), (wanted or needed).pop()
+        package = normalise(requirement.name)
+        met = package in installed and requirement.specifier.contains(installed[package], prereleases=True)
+        if str(requirement) in seen or (met and not named):
+            continue
+        seen.add(str(requirement))
+        fitting = list(requirement.specifier.filter(stock[package]))
+        for file in stock[package][max(fitting)] if fitting else ():
+            found.setdefault(file.name, file)
+            needed += _requires(file, requirement.extras)
+    return list(found.values())
+
+
+def _requires(wheel: Path, extras: set[str]) -> Iterator[Requirement]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+            with archive.open(name) as stream:
+                lines = BytesHeaderParser().parsebytes(stream.read(1 << 20)).get_all("Requires-Dist", [])
+    except (zipfile.BadZipFile, StopIteration):
+        return  # the installer will say what is wrong with it
+    for line in lines:
+        try:
+            requirement = Requirement(str(line))
+        except InvalidRequirement:
+            continue
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            yield requirement
+
+
+def public(url: str) -> str:
+    """An index's address, without a name, password or query."""
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
