@@ -15,12 +15,12 @@ from unittest import mock
 import httpx
 import uvicorn
 import yaml
-from sqlalchemy import insert
+from sqlalchemy import func, insert, select
 
 from kernelgate.service import pairing, watchlist
 from kernelgate.service.records import Catalogue
 from kernelgate.service.running.service import Service
-from kernelgate.service.store import database, schema, sources
+from kernelgate.service.store import database, locks, schema, sources
 from kernelgate.service.upgrades.verdict import Finding, Verdict
 from kernelgate.service.web import server
 from kernelgate.service.web.app import create_app
@@ -60,6 +60,9 @@ def fill(home, releases=60, stacks=4, samples=20_000, url=None, ops=()):
             if filler.rows[table.name]:
                 told = {"noticed": True} if "noticed" in table.columns else {}
                 db.execute(insert(table), [told | row for row in filler.rows[table.name]])
+                if locks.is_shared(db.get_bind()) and table.autoincrement_column is not None:
+                    sequence = func.pg_get_serial_sequence(table.name, "id")  # the rows came with their own ids
+                    db.execute(select(func.setval(sequence, len(filler.rows[table.name]))))
         db.commit()
     return path
 
@@ -188,6 +191,7 @@ class _Filler:
             description=description,
             catalogue=self._catalogue(),
             last_seen=at,
+            published=at,
             loaded={name: description[name] for name in ("torch", "triton")},
             candidate=f"triton=={description['triton']}" if number % 4 == 3 else None,
         )

@@ -52,6 +52,11 @@ def serving(project, *args, **environment):
 
 
 def stored(home, query, *values):
+    """From the test's PostgreSQL database if it has one. JSON comes as text."""
+    if url := _postgres():
+        import databases
+
+        return databases.sql(url, query.replace("%", "%%").replace("?", "%s"), *values)
     with contextlib.closing(sqlite3.connect(home / "kernelgate.db", timeout=30)) as db, db:
         db.row_factory = sqlite3.Row
         return [dict(row) for row in db.execute(query, values)]
@@ -60,11 +65,21 @@ def stored(home, query, *values):
 def let_pass(home, **span):
     """As `days=31`: every stored time moves that far into the past."""
     [(unit, amount)] = span.items()
+    if url := _postgres():
+        import databases
+
+        databases.let_pass(url, f"{amount} {unit}")
+        return
     with contextlib.closing(sqlite3.connect(home / "kernelgate.db", timeout=30)) as db, db:
         columns = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE c.type = 'DATETIME'"
         for table, column in db.execute(columns).fetchall():
             moved = f"""datetime(substr("{column}", 1, 19), '-{amount} {unit}') || substr("{column}", 20)"""
             db.execute(f'UPDATE "{table}" SET "{column}" = {moved}')
+
+
+def _postgres():
+    url = os.environ.get("KERNELGATE_DATABASE_URL", "")
+    return url.startswith("postgres") and url
 
 
 @contextlib.contextmanager

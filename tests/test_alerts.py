@@ -9,6 +9,7 @@ from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from databases import _either  # noqa: F401 (a fixture)
 from helpers import Loopback
 from serving import let_pass, serving, until
 from staged import STACK, Stack
@@ -25,6 +26,8 @@ from kernelgate.service.upgrades.verdict import Finding, Verdict
 
 HOSTILE = "<!channel> @here <http://a.test|b> [c](https://a.test) *d* _e_ `f` <img src=x> &lt;\r\nBcc: x@a.test \x1b[0m"
 ACTIVE = ("<!", "@here", "://a.test", "](", "*d*", "_e_", "`", "<img", "x@a.test", "\x1b")
+
+on_either = pytest.mark.usefixtures("either")
 
 
 class Webhook(Loopback):
@@ -120,6 +123,7 @@ def titles(session):
     return [row.title for row in session.db.query(NoticeRow).order_by(NoticeRow.id)]
 
 
+@on_either
 def test_history_is_not_replayed_and_a_run_is_one_message_once_it_has_ended(stack, told):
     stack.check()
     assert told(stack.session) == []
@@ -135,6 +139,7 @@ def test_history_is_not_replayed_and_a_run_is_one_message_once_it_has_ended(stac
     assert told(stack.session) == []
 
 
+@on_either
 def test_an_interrupted_run_loses_nothing(stack, told):
     told(stack.session)
     with pytest.raises(KeyboardInterrupt), stack.session.run("check"):
@@ -144,6 +149,7 @@ def test_an_interrupted_run_loses_nothing(stack, told):
     assert "1 feature on" in message and "baseline → fast" in message
 
 
+@on_either
 def test_pins_and_their_lapses_are_told_and_a_flip_that_a_pin_holds_back_is_not(stack, told):
     stack.check()
     told(stack.session)
@@ -160,6 +166,7 @@ def test_pins_and_their_lapses_are_told_and_a_flip_that_a_pin_holds_back_is_not(
     assert "variant slow failed" in message and "A pin of mine.op stopped applying" in message
 
 
+@on_either
 def test_a_new_stack_is_compared_with_the_one_before(stack, told):
     stack.check()
     told(stack.session)
@@ -167,6 +174,7 @@ def test_a_new_stack_is_compared_with_the_one_before(stack, told):
     assert told(stack.session) == ["• tma was lost on installed stack s2 (H200). tma: unsupported: it ran"]
 
 
+@on_either
 def test_a_candidate_is_called_one_and_its_verdict_is_told_once(stack, told):
     stack.check()
     told(stack.session)
@@ -184,6 +192,7 @@ def test_a_candidate_is_called_one_and_its_verdict_is_told_once(stack, told):
     assert "mine.op flipped on candidate triton==9 (H200, not installed)" in message and "tma" not in message
 
 
+@on_either
 def test_a_record_that_cannot_be_read_holds_up_no_other(stack, told):
     told(stack.session)
     about = {"candidate": "triton==9", "against": STACK, "ops": [], "wheel": "", "status": "tried", "reason": ""}
@@ -194,6 +203,7 @@ def test_a_record_that_cannot_be_read_holds_up_no_other(stack, told):
     assert "What run 1 found can't be read" in first and "mine.op flipped" in second
 
 
+@on_either
 def test_a_failure_is_told_when_it_starts_and_when_it_ends(stack, told):
     told(stack.session)
     for _ in range(3):
@@ -207,6 +217,7 @@ def test_a_failure_is_told_when_it_starts_and_when_it_ends(stack, told):
     assert "mine can't be imported" in second and "finished, after the last had failed" in second
 
 
+@on_either
 def test_a_release_is_for_the_feed_unless_it_adds_or_drops_a_watched_name(tmp_path, told):
     watchlist = """
     sources: {demo: {kind: folder, package: demo, path: wheels}}
@@ -230,6 +241,7 @@ def test_a_release_is_for_the_feed_unless_it_adds_or_drops_a_watched_name(tmp_pa
     assert all(words in message for words in ("demo 2.0 drops demo.old", "demo 2.0 adds demo.new", "fast → slow"))
 
 
+@on_either
 def test_a_source_is_told_of_only_when_its_state_changes(project, upstream, told, home):
     path = project.write("watchlist.yaml", f"sources: {{up: {{kind: feed, url: '{upstream.url}/releases.atom'}}}}")
 
@@ -277,6 +289,7 @@ def test_delivery_is_retried_only_where_it_failed_and_then_given_up(stack, hook,
     assert not any(b"s3cret" in path.read_bytes() for path in home.rglob("*") if path.is_file())
 
 
+@on_either
 def test_retries_back_off(stack, told, home):
     told(stack.session)
     stack.check()

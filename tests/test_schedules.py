@@ -5,6 +5,7 @@ import json
 from datetime import timedelta
 
 import pytest
+from databases import _either  # noqa: F401 (a fixture)
 from lab import BARE_TORCH
 from serving import ended, let_pass, started, stored, until
 
@@ -60,7 +61,7 @@ def clock(tmp_path, home):
     return clock
 
 
-def test_all_that_was_missed_is_one_run(clock):
+def test_all_that_was_missed_is_one_run(either, clock):
     clock.edit("{nightly: off, stable: off, benchmark: off}", "{}")
     assert clock.fire() == []
     assert clock.fire(days=400) == ["benchmark", "nightly", "source:a", "source:b", "source:n", "stable"]
@@ -92,7 +93,7 @@ def test_a_failure_is_retried_alone_and_ever_more_slowly(clock):
     assert clock.listed()["source:b"].last_error is None and clock.fire(minutes=2) == []
 
 
-def test_a_change_sets_off_only_what_it_bears_on(clock):
+def test_a_change_sets_off_only_what_it_bears_on(either, clock):
     assert clock.fire(stack="two") == ["stack"]
     clock.edit("package: b", "package: c")
     assert clock.fire(stack="two") == ["source:b"]
@@ -102,7 +103,7 @@ def test_a_change_sets_off_only_what_it_bears_on(clock):
     assert clock.fire(stack="two") == []
 
 
-def test_a_cancelled_run_waits_for_the_next_time(clock):
+def test_a_cancelled_run_waits_for_the_next_time(either, clock):
     let_pass(clock.home, days=400)
     with open_session(clock.path) as session:
         runs.cancel(session.db, schedules.queue_due(session, "one").id, "ops", "not now")

@@ -31,7 +31,7 @@ def gather(session: Session, start: datetime) -> Entry:
     histories = inspection.histories(session)
     board = scoreboard.rows(session)
     flips = session.db.scalars(select(FlipRow).where(FlipRow.at >= start).order_by(FlipRow.id))
-    stacks = {row.id: row.description for row in session.db.scalars(select(StackRow))}
+    stacks = {row.id: row.description for row in session.db.scalars(select(StackRow).order_by(StackRow.id))}
     leads = [lead for row in board for lead in row["leads"] if datetime.fromisoformat(lead["published"]) >= start]
     return {
         "start": start.isoformat(),

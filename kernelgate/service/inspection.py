@@ -71,7 +71,8 @@ def announcements(session: Session) -> list[tuple[str, EventRow, ReleaseRow]]:
     """Every event of the watchlist's sources, newest first, with the source's name."""
     names = {row.id: name for name, row in sources.rows(session.db, session.watchlist.sources).items()}
     query = select(EventRow, ReleaseRow).join(ReleaseRow).where(ReleaseRow.source_id.in_(names))
-    return [(names[r.source_id], event, r) for event, r in session.db.execute(query.order_by(EventRow.at.desc()))]
+    found = session.db.execute(query.order_by(EventRow.at.desc(), EventRow.id.desc()))
+    return [(names[release.source_id], event, release) for event, release in found]
 
 
 def look_inside(session: Session, *, offline: bool = False) -> None:

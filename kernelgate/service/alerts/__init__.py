@@ -1,8 +1,9 @@
 """Notices of what changed, and the alerts that carry them to people."""
 
+import contextlib
 from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
+from kernelgate.service.store import locks
 
 if TYPE_CHECKING:
     from kernelgate.service.session import Session
@@ -12,11 +13,9 @@ def tick(session: "Session") -> None:
     """Collect new notices, queue their alerts, and start the deliveries that are due. It waits for none of them."""
     from kernelgate.service.alerts import notices, outbox  # a sender, and a reader of health, need neither
 
-    try:
-        with FileLock(session.home / "alerts.lock", timeout=0):
-            urls = outbox.register(session)
-            notices.collect(session)
-            outbox.enqueue(session.db)
-            outbox.dispatch(session, urls)
-    except Timeout:  # another process is doing just this
-        return
+    # If it is taken, another process is doing just this.
+    with contextlib.suppress(locks.Taken), locks.at_once(session.engine, session.home, "alerts"):
+        urls = outbox.register(session)
+        notices.collect(session)
+        outbox.enqueue(session.db)
+        outbox.dispatch(session, urls)

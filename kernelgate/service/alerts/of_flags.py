@@ -21,7 +21,7 @@ Changes = Mapping[str | None, tuple[object, object]]
 
 def flipped(db: Session, run: RunRow, flips: Sequence[FlipRow]) -> Iterator[NoticeRow]:
     # A new stack may have lost every feature, and so have no flip.
-    probed = [] if run.noticed else db.scalars(select(ProbeRow.stack_id).filter_by(run_id=run.id).distinct()).all()
+    probed = [] if run.noticed else sorted(db.scalars(select(ProbeRow.stack_id).filter_by(run_id=run.id).distinct()))
     for stack_id in dict.fromkeys((*(flip.stack_id for flip in flips), *probed)):
         stack, mine = db.get_one(StackRow, stack_id), [flip for flip in flips if flip.stack_id == stack_id]
         for name, done in _by_flag([flip for flip in mine if flip.action]).items():
@@ -127,4 +127,4 @@ def _failure(db: Session, stack: StackRow, name: str, variants: set[str]) -> Che
     mine = {"stack_id": stack.id, "name": name, "version": version, "retired": False}
     checks = select(CheckRow).filter_by(**mine).where(CheckRow.status.in_(FAILURES), CheckRow.variant.in_(variants))
     timings = select(TimingRow).filter_by(**mine).where(TimingRow.status.in_(FAILURES), TimingRow.variant.in_(variants))
-    return db.scalar(checks.limit(1)) or db.scalar(timings.limit(1))
+    return db.scalar(checks.order_by(CheckRow.id).limit(1)) or db.scalar(timings.order_by(TimingRow.id).limit(1))

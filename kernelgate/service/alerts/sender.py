@@ -11,13 +11,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import apprise
-from filelock import FileLock, Timeout
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from kernelgate.service.alerts.health import ABANDONED, DELIVERED, PENDING
 from kernelgate.service.alerts.wording import Message
-from kernelgate.service.store import database
+from kernelgate.service.store import database, locks
 from kernelgate.service.store.schema import DeliveryRow, DestinationRow, now
 
 GIVE_UP_AFTER = timedelta(days=3)
@@ -93,8 +92,10 @@ class _Log(logging.Handler):
 def main() -> None:
     job = json.load(sys.stdin)
     home = Path(job["home"])
-    # One from before the service was restarted may still be at work.
-    lock = FileLock(home / f"alert-{job['destination']}.lock", timeout=0)
-    with contextlib.suppress(Timeout), lock, database.connect(home) as db:
+    with (
+        contextlib.suppress(locks.Taken),  # one from before a restart or a takeover may still be at work
+        database.connect(home) as db,
+        locks.at_once(db.get_bind().engine, home, f"alert-{job['destination']}"),
+    ):
         deliver(db, job["destination"], job["url"])
     os._exit(0)  # Python would wait for a thread of Apprise's that is hung

@@ -128,7 +128,8 @@ def stack_problems(db: orm.Session, stack: Stack, answers: Mapping[str, Answer])
             yield Problem(f"{name} was lost", lost[name], ("features", name))
         elif answer.status in FAILURES:
             yield Problem(f"The probe of {name} says {answer.status}", "Its flag is off.", ("features", name))
-    for pin in db.scalars(select(PinRow).where(PinRow.stack_id == stack.id, PinRow.lapsed.is_not(None))):
+    lapsed = select(PinRow).where(PinRow.stack_id == stack.id, PinRow.lapsed.is_not(None))
+    for pin in db.scalars(lapsed.order_by(PinRow.id)):
         page = "features" if isinstance(pin.value, bool) else "ops"
         yield Problem(f"The pin of {pin.flag} no longer applies", pin.lapsed or "", (page, pin.flag))
 

@@ -12,12 +12,15 @@ import threading
 import time
 from pathlib import Path
 
+from sqlalchemy import Engine, select
+from sqlalchemy.exc import SQLAlchemyError
+
 from kernelgate.service.errors import KernelgateError
 from kernelgate.service.report import Progress
-from kernelgate.service.running import work
+from kernelgate.service.running import runs, work
 from kernelgate.service.running.runner import GRACE_SECONDS, Orders
 from kernelgate.service.session import Session
-from kernelgate.service.store import database
+from kernelgate.service.store import database, locks
 from kernelgate.service.store.schema import RunRow
 
 
@@ -29,6 +32,8 @@ def main() -> None:
         with contextlib.suppress(KernelgateError), database.connect(orders.home) as db:  # the run's row has the error
             session = Session(orders.home, db, orders.loaded, orders.scratch, orders.options, Progress(), patient=True)
             run = db.get_one(RunRow, orders.run_id)
+            if locks.is_shared(session.engine):
+                threading.Thread(target=_follow_run, args=(session.engine, run.id), daemon=True).start()
             with session.run(run.command, claimed=run):
                 work.carry_out(session, run)
     except KeyboardInterrupt:
@@ -41,6 +46,16 @@ def main() -> None:
 def _interrupt(*_: object) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a second would cut the cleaning up short
     raise KeyboardInterrupt
+
+
+def _follow_run(engine: Engine, run_id: int) -> None:
+    """If the service is frozen, another replica ends this run and resumes it, and the service can't say so."""
+    status = None
+    while status not in (runs.INTERRUPTED, runs.CANCELLED):
+        time.sleep(1)
+        with contextlib.suppress(SQLAlchemyError), engine.connect() as connection:
+            status = connection.scalar(select(RunRow.status).filter_by(id=run_id))
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _follow_service(scratch: Path) -> None:

@@ -41,14 +41,14 @@ def run_next(session: Session, must_stop: Callable[[], bool]) -> bool:
     run_id = db.scalar(select(RunRow.id).filter_by(status=runs.QUEUED).order_by(RunRow.id).limit(1))
     if run_id is None:
         return False
-    with runs.alive(db, session.home, run_id):
+    with runs.alive(db, session.home, run_id) as alive:
         claimed = runs.move(db, run_id, runs.QUEUED, status=runs.RUNNING, started=now())
         db.commit()
         if not claimed:
             return True
         # The process records how its run ended. These count only if it couldn't.
         try:
-            code = _supervise(session, run_id, must_stop)
+            code = _supervise(session, run_id, lambda: must_stop() or not alive.held)
         except OSError as error:
             runs.end(db, run_id, runs.FAILED, error=f"its process can't be started: {error}")
         else:

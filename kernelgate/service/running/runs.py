@@ -6,11 +6,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from kernelgate.service.errors import Conflict, NotFound
+from kernelgate.service.store import locks
 from kernelgate.service.store.schema import Base, CheckRow, LogRow, ProbeRow, RunRow, ScheduleRow, TimingRow, now
 
 QUEUED, RUNNING, DONE = "queued", "running", "done"
@@ -21,15 +21,13 @@ _KEPT = timedelta(days=90)
 
 
 @contextlib.contextmanager
-def alive(db: Session, home: Path, run_id: int) -> Iterator[None]:
-    """Held while a run is running. However its process ends, the system lets go. Raises Timeout if another has it."""
-    path = home / "runs" / f"{run_id}.lock"
-    path.parent.mkdir(exist_ok=True)
-    with FileLock(path, timeout=0):
+def alive(db: Session, home: Path, run_id: int) -> Iterator[locks.Lock]:
+    """Held while a run is running, and let go however its process ends. Raises Taken if another has it."""
+    with locks.at_once(db.get_bind().engine, home, f"runs/{run_id}") as lock:
         try:
-            yield
+            yield lock
         finally:
-            path.unlink(missing_ok=True)
+            (home / "runs" / f"{run_id}.lock").unlink(missing_ok=True)
 
 
 def move(db: Session, run_id: int, was: str, **values: Any) -> bool:
@@ -68,7 +66,7 @@ def cancel(db: Session, run_id: int, who: str, why: str) -> RunRow:
 
 def notice_deaths(db: Session, home: Path) -> None:
     for run_id in db.scalars(select(RunRow.id).filter_by(status=RUNNING)).all():
-        with contextlib.suppress(Timeout), alive(db, home, run_id):
+        with contextlib.suppress(locks.Taken), alive(db, home, run_id):
             end(db, run_id, INTERRUPTED, error="its process died")
 
 

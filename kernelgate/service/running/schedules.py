@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
-from sqlalchemy import orm, select
+from sqlalchemy import orm, select, update
+from sqlalchemy.exc import IntegrityError
 
 from kernelgate.service.running import cron, runs
 from kernelgate.service.running.requests import RunRequest
@@ -101,9 +102,13 @@ def queue_due(session: Session, stack_mark: str) -> RunRow | None:
     rows, known = _rows(db), {duty.name: duty for duty in duties(session, stack_mark)}
     for row in rows.values():
         _settle_if_ended(db, row)
-    for name in known.keys() - rows.keys():
+    for name in sorted(known.keys() - rows.keys()):
         db.add(rows.setdefault(name, _fresh(name)))
-    db.commit()
+    try:
+        db.commit()
+    except IntegrityError:  # another replica has just added them
+        db.rollback()
+        return None
     due = [name for name, duty in known.items() if (at := next_run(duty, rows[name], timezone)) and at <= now()]
     if not due or any(row.run_id for row in rows.values()):
         return None
@@ -118,8 +123,9 @@ def queue_due(session: Session, stack_mark: str) -> RunRow | None:
     run.why = f"due: {', '.join(due)}"
     db.add(run)
     db.flush()
-    for name in served:
-        rows[name].run_id, rows[name].mark = run.id, known[name].mark
+    if not all(_claim(db, rows[name], run.id, known[name].mark) for name in sorted(served)):
+        db.rollback()
+        return None
     db.commit()
     return run
 
@@ -153,23 +159,30 @@ def mark_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+def _claim(db: orm.Session, row: ScheduleRow, run_id: int, mark: str) -> bool:
+    """Only if it is still as it was read, so that even two replicas that both believe they lead fire it once."""
+    read = {name: getattr(row, name) for name in ("name", "mark", "since", "last_success", "last_failure")}
+    claim = update(ScheduleRow).filter_by(**read, run_id=None).values(run_id=run_id, mark=mark)
+    if claimed := bool(db.connection().execute(claim).rowcount):
+        db.expire(row)
+    return claimed
+
+
 def _settle_if_ended(db: orm.Session, row: ScheduleRow) -> None:
     """A run settles its own schedules, unless it is stopped first."""
     run = db.get(RunRow, row.run_id) if row.run_id else None
     if run is None or run.status in (runs.QUEUED, runs.RUNNING):
         return
-    db.refresh(row)  # it may have done so, or been resumed, since this was read
-    if row.run_id != run.id:
-        return
-    if run.status == runs.CANCELLED:
+    db.refresh(row, with_for_update=True)  # it may have done so, or been resumed, since this was read
+    if row.run_id == run.id and run.status == runs.CANCELLED:
         row.run_id, row.since, row.failures = None, now(), 0
-    else:
+    elif row.run_id == run.id:
         settle(row, run.error or f"run {run.id} was {run.status}")
     db.commit()
 
 
 def _rows(db: orm.Session) -> dict[str, ScheduleRow]:
-    return {row.name: row for row in db.scalars(select(ScheduleRow))}
+    return {row.name: row for row in db.scalars(select(ScheduleRow).execution_options(populate_existing=True))}
 
 
 def _fresh(name: str) -> ScheduleRow:

@@ -8,19 +8,19 @@ from datetime import UTC, timedelta
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from sqlalchemy import select
 
 from kernelgate.flags import paths
 from kernelgate.service import interpreter
-from kernelgate.service.errors import Conflict
+from kernelgate.service.errors import Conflict, KernelgateError
 from kernelgate.service.report import Progress
 from kernelgate.service.running import requests, runner, runs, schedules
 from kernelgate.service.running.changes import StackWatch, WatchlistWatch
 from kernelgate.service.running.requests import RunRequest
 from kernelgate.service.running.schedules import Schedule as Schedule
 from kernelgate.service.session import Options, Session
-from kernelgate.service.store import database
+from kernelgate.service.store import database, locks
+from kernelgate.service.store.flags import Mirror
 from kernelgate.service.store.schema import RunRow, now
 from kernelgate.service.watchlist import Loaded
 
@@ -31,7 +31,7 @@ _CATCHING_UP = timedelta(minutes=10)
 
 
 class Service:
-    """Of those on one state folder, one leads: it fires schedules, runs the queue and sends alerts. The rest serve
+    """Of those on one database, one leads: it fires schedules, runs the queue and sends alerts. The rest serve
     requests, and one of them takes over when it ends.
     """
 
@@ -43,9 +43,11 @@ class Service:
         self._engine = database.open_engine(self.home)
         self._scratch = self.home / "scratch"
         self._scratch.mkdir(exist_ok=True)
-        self._lead = FileLock(self.home / "serve.lock", timeout=0, thread_local=False)
-        self._submitting, self._stopping, self._queued = threading.Lock(), threading.Event(), threading.Event()
-        self._started = now()
+        self._lead: locks.Lock | None = None
+        self._mirror = Mirror(self.home)
+        self._stopping, self._queued = threading.Event(), threading.Event()
+        self._led_since = now()
+        self._outdated = False
         self._timer: Any = None
         self._runner: threading.Thread | None = None
         self._faults: dict[str, str] = {}
@@ -64,6 +66,10 @@ class Service:
         """Whether its threads are. A service that was never started has none that could die."""
         timer, runner = self._timer, self._runner
         return runner is None or bool(runner.is_alive() and timer.running and timer._thread.is_alive())
+
+    @property
+    def leads(self) -> bool:
+        return (lead := self._lead) is not None and lead.held
 
     @property
     def own_stacks(self) -> list[str]:
@@ -85,7 +91,7 @@ class Service:
     def submit(self, session: Session, request: RunRequest, who: str, why: str) -> RunRow:
         """An identical request that is still queued is given back, and not doubled."""
         db, wanted = session.db, requests.checked(session, request).model_dump()
-        with self._submitting:
+        with locks.exclusive(self._engine, self.home, "queue"):
             queued = db.scalars(select(RunRow).filter_by(status=runs.QUEUED, trigger="api")).all()
             if same := next((row for row in queued if row.request == wanted), None):
                 return same
@@ -109,7 +115,10 @@ class Service:
         self._stopping.clear()
         logging.getLogger("apscheduler").setLevel(logging.ERROR)  # it would warn of each tick that a slow one covers
         self._timer = BackgroundScheduler(timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None})
-        for chore, seconds in ((self._tick, _TICK_SECONDS), (self._alert, _ALERT_SECONDS), (self._tidy, _TIDY_SECONDS)):
+        chores = {self._tick: _TICK_SECONDS, self._alert: _ALERT_SECONDS, self._tidy: _TIDY_SECONDS}
+        if locks.is_shared(self._engine):
+            chores[self._follow] = _TICK_SECONDS
+        for chore, seconds in chores.items():
             self._timer.add_job(self._guarded, "interval", args=[chore], seconds=seconds, next_run_time=now())
         self._guarded(self._try_to_lead)
         self._timer.start()
@@ -125,23 +134,45 @@ class Service:
         self._timer.shutdown()
         self._runner.join()
         self._timer = self._runner = None
-        self._lead.release(force=True)
+        self._step_down()
 
     def close(self) -> None:
         self.stop()
         self._engine.dispose()
 
     def _try_to_lead(self) -> None:
-        with contextlib.suppress(Timeout):
-            if not self._lead.is_locked:
-                self._lead.acquire()
+        if self._lead and not self._lead.held:
+            _log.warning("This replica lost its lock in the database, and no longer leads")
+            self._step_down()
+        with self.session() as session:
+            if locks.is_shared(self._engine) and self._is_outdated(session):
+                self._step_down()
+            elif not self._lead and (lead := locks.take(self._engine, self.home, "serve")):
+                self._led_since, self._lead = now(), lead
+
+    def _is_outdated(self, session: Session) -> bool:
+        """Its runs would all be refused, and it would keep the upgraded replicas from leading."""
+        before, self._outdated = self._outdated, not database.is_ours(session.db.connection())
+        if self._outdated and not before:
+            _log.warning("Another release of kernelgate has migrated the database, so this replica won't lead")
+        return self._outdated
+
+    def _step_down(self) -> None:
+        lead, self._lead = self._lead, None
+        if lead:
+            lead.release()
+
+    def _follow(self) -> None:
+        if not self._outdated:
+            with self.session() as session:
+                self._mirror.refresh(session.db)
 
     def _tick(self) -> None:
         self._guarded(self._watchlist.look)
         self._try_to_lead()
         with self.session() as session:
             self._stack.look(session)
-            if self._lead.is_locked and not self._stopping.is_set():
+            if self.leads and not self._stopping.is_set():
                 runs.notice_deaths(session.db, self.home)
                 if not self._stack.changing and schedules.queue_due(session, self._stack.mark):
                     self._queued.set()
@@ -149,30 +180,32 @@ class Service:
     def _alert(self) -> None:
         from kernelgate.service import alerts
 
-        if self._lead.is_locked:
+        if self.leads:
             with self.session() as session:
                 # After downtime, a source would be called stale just before it is read.
-                if now() > self._started + _CATCHING_UP or not schedules.is_behind(session, self._started):
+                if now() > self._led_since + _CATCHING_UP or not schedules.is_behind(session, self._led_since):
                     alerts.tick(session)
 
     def _tidy(self) -> None:
-        if self._lead.is_locked:
+        if self.leads:
             with self.session() as session:
                 runs.forget_empty(session.db)
 
     def _work(self) -> None:
         while not self._stopping.is_set():
             self._queued.clear()
-            if not (self._lead.is_locked and self._guarded(self._run_next)):
+            if not (self.leads and self._guarded(self._run_next)):
                 self._queued.wait(_TICK_SECONDS)
 
     def _run_next(self) -> bool:
-        with self.session() as session:
-            return not self._must_stop() and runner.run_next(session, self._must_stop)
+        lead = self._lead  # if it is lost and taken again, another replica may have led in between
 
-    def _must_stop(self) -> bool:
-        """What a run finds while packages are being replaced would be held against the stack that it began on."""
-        return self._stopping.is_set() or self._stack.changing
+        def must_stop() -> bool:
+            # What a run finds while packages are being replaced would be held against the stack that it began on.
+            return self._stopping.is_set() or self._stack.changing or not (lead and lead.held)
+
+        with self.session() as session:
+            return not must_stop() and runner.run_next(session, must_stop)
 
     def _guarded(self, chore: Callable[[], bool | None]) -> bool | None:
         """A fault stops nothing, and one that comes with every tick is logged once."""
@@ -181,7 +214,8 @@ class Service:
             result = chore()
         except Exception as error:
             if self._faults.get(name) != repr(error):
-                _log.exception("%s failed, and will be tried again", name)
+                foreseen = isinstance(error, KernelgateError)
+                _log.error("%s failed, and will be tried again: %s", name, error, exc_info=not foreseen)
             self._faults[name] = repr(error)
             return None
         self._faults.pop(name, None)

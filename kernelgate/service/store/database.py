@@ -1,19 +1,21 @@
 """Opening the database, and bringing it up to date."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from sqlalchemy import URL, Engine, QueuePool, create_engine, event, inspect
+from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, event, inspect
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
 from kernelgate.service.errors import BadInput, Unfinished
+from kernelgate.service.store import json_text, locks
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
+_FORMS = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:///PATH"
 
 
 @contextlib.contextmanager
@@ -37,7 +39,7 @@ def open_engine(home: Path) -> Engine:
     try:
         with _explained(engine):
             if not _is_current(engine):
-                with FileLock(home / "migrate.lock"):
+                with locks.exclusive(engine, home, "migrate"):
                     _migrate(engine)
     except BaseException:
         engine.dispose()
@@ -51,24 +53,63 @@ def session_on(engine: Engine) -> Iterator[Session]:
         yield session
 
 
+def is_ours(connection: Connection) -> bool:
+    """Whether its schema is this release's. Asked without Alembic, which is slow to import."""
+    return bool(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == _newest())
+
+
 @contextlib.contextmanager
 def _explained(engine: Engine) -> Iterator[None]:
+    name = engine.get_execution_options()["kernelgate_name"]
     try:
         yield
     except DBAPIError as error:
-        raise Unfinished(f"the database {engine.url.render_as_string()} can't be used: {error.orig}") from None
+        # PostgreSQL's whole message may quote the statement or a row.
+        cause = getattr(getattr(error.orig, "diag", None), "message_primary", None) or str(error.orig)
+        raise Unfinished(f"the database {name} can't be used: {' '.join(cause.split())}") from None
+    except locks.Lost:
+        raise Unfinished(f"the connection to the database {name} was lost; what it had stored is kept") from None
 
 
 def _engine(home: Path) -> Engine:
     url = os.environ.get("KERNELGATE_DATABASE_URL", "").strip()
+    scheme = url.partition("://")[0].partition("+")[0].lower()
+    if scheme in ("postgresql", "postgres") and "://" in url:
+        engine, name = _postgres(url)
+    elif scheme == "sqlite" or not url:
+        engine = _sqlite(url or URL.create("sqlite", database=str(home / "kernelgate.db")))
+        name = engine.url.render_as_string()
+    else:
+        raise BadInput(f"KERNELGATE_DATABASE_URL can't be used: write it as {_FORMS}")
+    engine.update_execution_options(kernelgate_name=name)
+    return engine
+
+
+def _postgres(url: str) -> tuple[Engine, str]:
+    try:
+        from kernelgate.service.store import postgres
+    except ImportError as error:
+        cause = str(error).partition("\n")[0]
+        raise BadInput(
+            f"KERNELGATE_DATABASE_URL names PostgreSQL, whose driver can't be loaded ({cause}); "
+            "install it with pip install 'kernelgate[postgres]'"
+        ) from None
+    return postgres.engine_for(url)
+
+
+def _sqlite(address: str | URL) -> Engine:
     try:
         # The web server's threads bound the connections. A pool that made them wait could starve those that hold one.
-        address = url or URL.create("sqlite", database=str(home / "kernelgate.db"))
-        engine = create_engine(address, poolclass=QueuePool, max_overflow=-1, pool_pre_ping=bool(url))
-    except (ArgumentError, ImportError, ValueError) as error:
-        raise BadInput(f"KERNELGATE_DATABASE_URL can't be used: {str(error).replace(url, 'it')}") from None
-    if engine.dialect.name == "sqlite":
-        event.listen(engine, "connect", _configure_sqlite)
+        engine = create_engine(
+            address,
+            poolclass=QueuePool,
+            max_overflow=-1,
+            json_serializer=json_text.dumps,
+            json_deserializer=json_text.loads,
+        )
+    except (ArgumentError, ImportError, ValueError):
+        raise BadInput(f"KERNELGATE_DATABASE_URL can't be used: write it as {_FORMS}") from None
+    event.listen(engine, "connect", _configure_sqlite)
     return engine
 
 
@@ -77,13 +118,15 @@ def _configure_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA busy_timeout = 30000")
 
 
+@functools.cache
+def _newest() -> str:
+    """A migration's file name starts with its revision."""
+    return max(path.name.partition("_")[0] for path in (_MIGRATIONS / "versions").glob("[0-9]*.py"))
+
+
 def _is_current(engine: Engine) -> bool:
-    """Asked without Alembic, which is slow to import. A migration's file name starts with its revision."""
-    newest = max(path.name.partition("_")[0] for path in (_MIGRATIONS / "versions").glob("[0-9]*.py"))
     with engine.connect() as connection:
-        if not inspect(connection).has_table("alembic_version"):
-            return False
-        return bool(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == newest)
+        return inspect(connection).has_table("alembic_version") and is_ours(connection)
 
 
 def _migrate(engine: Engine) -> None:
@@ -101,7 +144,11 @@ def _migrate(engine: Engine) -> None:
             return
         if current is not None and current not in {script.revision for script in scripts.walk_revisions()}:
             raise Unfinished(f"the database is from a newer kernelgate (schema {current}), and was left untouched")
-        if engine.dialect.name == "sqlite":  # its driver would otherwise commit each CREATE TABLE by itself
+        if locks.is_shared(engine):  # a large table may take longer than any query should
+            driver: Any = connection.connection.driver_connection
+            driver.without_limits()
+            connection.detach()
+        else:  # SQLite's driver would otherwise commit each CREATE TABLE by itself
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         config.attributes["connection"] = connection
         command.upgrade(config, "head")

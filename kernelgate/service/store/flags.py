@@ -3,20 +3,20 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from filelock import FileLock
-from sqlalchemy import func, select
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from kernelgate.flags import file, paths, prepared
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo
-from kernelgate.service.store import pinning
+from kernelgate.service.store import locks, pinning
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.pinning import Scope, word
-from kernelgate.service.store.schema import FlagRow, FlipRow, PinRow, RunRow, StackRow
+from kernelgate.service.store.schema import FlagRow, FlipRow, PinRow, RunRow, StackRow, now
 from kernelgate.status import Status
 
 HELD, LAPSED, RESUMED = "held", "lapsed", "resumed"
@@ -91,11 +91,11 @@ class FlagStore:
         self.db.merge(FlagRow(stack_id=self.stack_id, **flag._asdict()))
         self._just_set[flag.name] = run
         flips = []
-        for bucket, (was, now) in (pinning.changes(old.value, flag.value) | effective).items():
+        for bucket, (was, new) in (pinning.changes(old.value, flag.value) | effective).items():
             reason = reasons if isinstance(reasons, str) else reasons.get(bucket or "", "the op's source changed")
             if held := bucket not in effective:
                 reason = f"not in force, as it was pinned to {word(pinning.value_at(after.value, bucket))}; {reason}"
-            flips.append(self.note(run, flag.name, bucket, was, now, reason, pin=HELD if held else None))
+            flips.append(self.note(run, flag.name, bucket, was, new, reason, pin=HELD if held else None))
         return flips
 
     def note(
@@ -155,23 +155,29 @@ class FlagStore:
         """Commit, then write the file. If the second step is lost, the next run makes it."""
         with self.publishing(home):
             pass
+        self.db.info.setdefault(("mirror", home), Mirror(home)).refresh(self.db)
 
     @contextlib.contextmanager
     def publishing(self, home: Path) -> Iterator[None]:
         """Around a change that is published at once. Publishers take turns, and each reads the store in its turn."""
         self.db.commit()  # waiting with the database locked would block whoever has the turn
         home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / "publish.lock"):
+        with locks.exclusive(self.db.get_bind().engine, home, "publish"):
             try:
                 self._note_lapses()
-                self.db.commit()
+                self._commit_for_replicas()
                 yield
-                self.db.commit()
+                self._commit_for_replicas()
             except BaseException:
                 self.db.rollback()
                 raise
             finally:
                 self._write(paths.flags_file(home, self.stack_id))
+
+    def _commit_for_replicas(self) -> None:
+        if locks.is_shared(self.db.get_bind().engine):
+            self.db.execute(update(StackRow).filter_by(id=self.stack_id).values(published=now()))
+        self.db.commit()
 
     @property
     def _just_set(self) -> dict[str, int]:
@@ -225,3 +231,35 @@ class FlagStore:
             if path.read_bytes() == content:
                 return
         paths.write_atomically(path, content)
+
+
+class Mirror:
+    """Keeps a state folder's flags files in step with a database that other machines publish to.
+
+    It follows every stack: programs with other stacks may read the folder, and an upgrade finds its flags ready.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._written: dict[str, object] = {}
+
+    def refresh(self, db: Session) -> None:
+        """While nothing has changed, it is one small query. A file that was deleted or edited is written again."""
+        if not locks.is_shared(engine := db.get_bind().engine):
+            return
+        published = select(StackRow.id, StackRow.published).order_by(StackRow.published.desc())
+        found = [(stack_id, time) for stack_id, time in db.execute(published) if time]
+        for stack_id, time in found:
+            path = paths.flags_file(self._home, stack_id)
+            if self._written.get(stack_id) != self._stamp(path, time):
+                with locks.exclusive(engine, self._home, "publish"):
+                    FlagStore(db, stack_id)._write(path)
+                    self._written[stack_id] = self._stamp(path, time)
+
+    @staticmethod
+    def _stamp(path: Path, time: datetime) -> object:
+        try:
+            status = path.stat()
+        except OSError:
+            return None, None
+        return time, status.st_size, status.st_ctime_ns

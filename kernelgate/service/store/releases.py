@@ -13,6 +13,8 @@ from kernelgate.service.store import sources
 from kernelgate.service.store.schema import EventRow, ReleaseRow, SourceRow, now
 from kernelgate.service.watchlist import Source
 
+_LONGEST_VERSION = 255  # no wheel's file name could hold a longer one, and PostgreSQL can't index a far longer one
+
 
 def record(
     db: Session, source: SourceRow, listing: Listing, siblings: Sequence[SourceRow]
@@ -22,6 +24,8 @@ def record(
     changes: list[tuple[str, ReleaseRow]] = []
     time = now()
     for seen in listing.releases:
+        if len(seen.version) > _LONGEST_VERSION:
+            continue
         if (release := known.get(seen.version)) is None:
             release = ReleaseRow(source_id=source.id, version=seen.version, channel=seen.channel, first_seen=time)
             db.add(release)

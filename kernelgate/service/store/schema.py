@@ -1,5 +1,6 @@
 """The tables. A change here needs a migration in migrations/versions, and a test holds the two together."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -8,9 +9,26 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 Json = dict[str, Any]
 
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def storable(text: str) -> str:
+    """JSON, an argument or a process's output can carry half a surrogate pair, or a NUL, and databases can't."""
+    return text if text.isascii() and "\0" not in text else _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+class AnyText(TypeDecorator[str]):
+    """Whatever is stored in it, or looked for in it, is made storable first."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return storable(value) if isinstance(value, str) else value
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -36,7 +54,7 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_name)s",
         }
     )
-    type_annotation_map: ClassVar[dict[Any, Any]] = {str: Text, datetime: UtcTime, Json: JSON, list[str]: JSON}
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: AnyText, datetime: UtcTime, Json: JSON, list[str]: JSON}
 
 
 class SourceRow(Base):
@@ -172,6 +190,7 @@ class StackRow(Base):
     catalogue: Mapped[Json]  # its features and ops as last seen, so that `explain` needn't import them
     last_seen: Mapped[datetime]
     candidate: Mapped[str | None]  # what was laid over the installed stack to make it, until it is seen installed
+    published: Mapped[datetime | None]  # when its flags last were; kept only where replicas follow it
 
 
 class EvidenceRow(Base):

@@ -12,6 +12,7 @@ from kernelgate.service.store.schema import PostRow, RateLimitRow, SourceRow, no
 from kernelgate.service.watchlist import Source
 
 _MOST_TEXT = 500_000  # characters kept of one post
+_LONGEST_KEY = 2000  # bytes; PostgreSQL can't index much more
 
 
 def rows(db: Session, sources: Mapping[str, Source]) -> dict[str, SourceRow]:
@@ -30,10 +31,10 @@ def record_posts(db: Session, source: SourceRow, posts: Sequence[Post]) -> list[
     """Gives those that are new or changed."""
     if not posts:
         return []
-    stored = select(PostRow).filter_by(source_id=source.id).where(PostRow.key.in_([_storable(p.key) for p in posts]))
+    stored = select(PostRow).filter_by(source_id=source.id).where(PostRow.key.in_([_key(post) for post in posts]))
     known, fresh = {row.key: row for row in db.scalars(stored)}, {}
     for post in posts:
-        key, title, text = (_storable(part) for part in (post.key, post.title, post.text))
+        key, title, text = _key(post), _storable(post.title), _storable(post.text)
         if key not in known:
             known[key] = PostRow(source_id=source.id, key=key, published=now())
             db.add(known[key])
@@ -45,7 +46,7 @@ def record_posts(db: Session, source: SourceRow, posts: Sequence[Post]) -> list[
 
 
 def posts(db: Session, source: SourceRow) -> Sequence[PostRow]:
-    return db.scalars(select(PostRow).filter_by(source_id=source.id)).all()
+    return db.scalars(select(PostRow).filter_by(source_id=source.id).order_by(PostRow.id)).all()
 
 
 def rate_limits(db: Session) -> dict[str, float]:
@@ -62,6 +63,11 @@ def _identity(source: Source) -> str:
     package = source.package if source.kind in ("index", "folder") else None
     parts = (source.kind, package, address, source.path, source.repo, source.query, source.tag)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _key(post: Post) -> str:
+    key = _storable(post.key)
+    return key if len(key.encode()) <= _LONGEST_KEY else hashlib.sha256(key.encode()).hexdigest()
 
 
 def _storable(text: str) -> str:

@@ -96,6 +96,7 @@ class _State(Collector):
         service = self._service
         yield _gauge("info", "The version", ["version"], {(kernelgate.__version__,): 1})
         yield _gauge("healthy", "Whether the scheduler is alive", [], {(): service.is_alive})
+        yield _gauge("leader", "Whether this replica fires the schedules", [], {(): service.leads})
         broken = service.watchlist_error is not None
         yield _gauge("watchlist_broken", "Whether the watchlist's last edit was refused", [], {(): broken})
         with service.session() as session:
