@@ -1,12 +1,14 @@
 """The ways in which a variant can be wrong, and ways in which it may differ and still be right."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
 
 import kernelgate
-from kernelgate.trials import correctness
+from kernelgate.trials import correctness, timing
+from kernelgate.trials.calls import Call
 
 
 def matrix(device):
@@ -68,10 +70,10 @@ def needing_grad(device):
         (lambda x: (x * x,), "it returns (one value)"),
         (lambda x: None, "a NoneType"),
         (lambda x: x * x / 0, "wrongly NaN or infinite"),
-        (lambda x: x.mul_(x), "changed tensor argument 0"),
+        (lambda x: x.mul_(x), "changed its argument x"),
         (remembering(), "is off by"),
         (reusing_its_output(), "overwrote the first call's output"),
-        (lambda x: Square.apply(x, 3), "the gradient of tensor argument 0"),
+        (lambda x: Square.apply(x, 3), "the gradient of x"),
     ],
 )
 def test_wrong(variant, reason):
@@ -162,3 +164,88 @@ def test_the_variant_sees_the_layout_that_the_bucket_names():
 
 def test_a_variant_that_declines_is_not_run():
     assert check(lambda x: 1 / 0, accepts=lambda x: x.ndim == 3)["status"] == "declined"
+
+
+def into(device):
+    return {"x": torch.randn(64, 300), "out": torch.empty(64, 300)}
+
+
+def double(x, *, out=None):
+    return torch.mul(x, 2, out=out)
+
+
+def all_but_the_last_row(x, *, out=None):
+    torch.mul(x[:-1], 2, out=out[:-1])
+    return out
+
+
+@pytest.mark.parametrize("reference", [None, lambda x, out=None: 2 * x])
+def test_an_out_argument_needs_no_declaring(reference):
+    def status(variant):
+        return check(variant, double, into, reference=reference)["status"]
+
+    assert status(lambda x, out=None: torch.add(x, x, out=out)) == "right"
+    assert status(lambda x, out=None: x + x) == "wrong"
+    assert status(lambda x, out=None: torch.add(x, x, out=out).clone()) == "wrong"
+    assert status(all_but_the_last_row) == "wrong"
+
+
+def test_a_reference_that_does_not_write_in_place_is_the_ops_mistake():
+    def scale(x):
+        x.mul_(2)
+
+    with pytest.raises(ValueError, match="the reference must write"):
+        check(scale, scale, mutates="x", reference=lambda x: None)
+
+
+def test_kernels_that_autograd_does_not_see_are_forward_only_and_not_wrong():
+    def in_place(x):
+        x.data.mul_(2)
+        return x
+
+    assert check(in_place, lambda x: x.mul_(2), mutates="x")["status"] == "right"
+    assert check(in_place, lambda x: x.mul_(2), needing_grad, mutates="x")["status"] == "wrong"
+    assert check(lambda x: (x.detach() ** 2, x + 1), lambda x: (x * x, x + 1))["status"] == "right"
+    assert check(lambda x: (x.detach() ** 2, x + 1), lambda x: (x * x, x + 1), needing_grad)["status"] == "wrong"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+def test_dicts_in_any_order_and_dataclasses():
+    def named(x):
+        return {"low": x.amin(0), "high": x.amax(0)}
+
+    assert check(lambda x: {"high": x.amax(0), "low": x.amin(0)}, named)["status"] == "right"
+    assert check(lambda x: {"high": x.amin(0), "low": x.amax(0)}, named)["status"] == "wrong"
+    assert check(lambda x: Pair(**named(x)), lambda x: Pair(x.amin(0), x.amax(0)))["status"] == "right"
+    assert check(lambda x: Pair(x.amin(0), x.amin(0)), lambda x: Pair(**named(x)))["status"] == "wrong"
+
+    def pair(device):
+        return (Pair(torch.randn(9), torch.randn(9)),)
+
+    assert (
+        check(lambda p: p.low.mul_(2).sum(), lambda p: p.low.add_(p.low).sum(), pair, mutates="p")["status"] == "right"
+    )
+    assert check(lambda p: p.low.mul_(2).sum(), lambda p: 2 * p.low.sum(), pair)["status"] == "wrong"
+
+
+def test_a_variant_that_lacks_a_parameter_is_the_ops_mistake():
+    with pytest.raises(TypeError, match="lacks the baseline's parameter power"):
+        check(lambda x: x * x, lambda x, power=2: x**power)
+
+
+def test_an_op_that_works_in_place_is_timed_on_its_inputs_and_not_on_its_own_output():
+    op = kernelgate.op(cases=[{}], inputs=matrix, mutates="x")(lambda x: x.zero_())
+    call, fresh = Call.make(op, {}, torch.device("cpu")), []
+
+    def noting(x):
+        fresh.append(bool(x.any()))
+        x.zero_()
+
+    work = timing.workload(op, noting, call)
+    found = timing.compare(work, work, torch.device("cpu"), None, timing.restorer(op, call))
+    assert all(fresh[-4 * len(found["blocks"]) :])

@@ -4,9 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 
 import pytest
+import tutorial
 from helpers import ROOT, Project
 
 PINS = str(ROOT / "requirements-test.txt")
@@ -32,13 +34,18 @@ def environment(tmp_path_factory):
     return folder / "bin"
 
 
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    builder = Project(tmp_path_factory.mktemp("wheel"), PYTHONPATH="")
+    builder.execute(sys.executable, "-m", "build", "--outdir", "dist", checkout)  # by way of the sdist
+    [path] = (builder.folder / "dist").glob("*.whl")
+    return path
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_check_runs_once_installed(origin, checkout, environment, tmp_path, upstream):
+def test_check_runs_once_installed(origin, checkout, wheel, environment, tmp_path, upstream):
     user = Project(tmp_path, CUDA_VISIBLE_DEVICES="", PYTHONPATH="")
-    what = f"git+file://{checkout}"
-    if origin == "wheel":
-        user.execute(sys.executable, "-m", "build", "--outdir", "dist", checkout)  # by way of the sdist
-        [what] = (tmp_path / "dist").glob("*.whl")
+    what = wheel if origin == "wheel" else f"git+file://{checkout}"
     user.execute(environment / "pip", "uninstall", "--yes", "kernelgate")
     user.execute(environment / "pip", "install", "--constraint", PINS, what)
 
@@ -57,6 +64,37 @@ def test_check_runs_once_installed(origin, checkout, environment, tmp_path, upst
     upstream.index("demo", "1.0")
     user.write("watchlist.yaml", f"sources: {{demo: {{kind: index, package: demo, url: '{upstream.url}/simple'}}}}")
     assert "1 new release" in check().stdout
+
+
+@pytest.fixture
+def with_torch(environment):
+    """The environment sees our packages behind its own, but not our kernelgate, whose .pth file isn't read."""
+    link = next(environment.parent.glob("lib/*/site-packages")) / "ours.pth"
+    link.write_text(sysconfig.get_path("purelib"))
+    yield environment
+    link.unlink()
+
+
+def test_a_new_user_follows_the_tutorial(wheel, with_torch, tmp_path):
+    alone = {"PIP_IGNORE_INSTALLED": "1", "PIP_NO_DEPS": "1"}  # the dependencies are all here already
+    user = Project(tmp_path, CUDA_VISIBLE_DEVICES="", PYTHONPATH="", PATH=f"{with_torch}:/usr/bin:/bin")
+    shutil.copy(wheel, tmp_path)
+    ran = {}
+    for file, text in tutorial.STEPS:
+        if file:
+            user.write(file, text)
+        else:
+            ran[text] = user.execute("sh", "-c", text, **alone).stdout
+    assert ran["python starter/my_ops.py"] == "1000 rows: factored\n2000 rows: baseline\n"
+    assert user.json("explain", "fastnorm.rsqrt")[0]["reason"] == "toolchain: Triton needs a GPU"
+    assert "it needs fastnorm.rsqrt" in ran["kernelgate explain rms_norm"]
+    assert ran["python model.py"] == "hidden baseline\nheads baseline\n"  # tests/gpu goes on from here
+
+    shutil.rmtree(tmp_path / "fastnorm")
+    user.execute("pip", "install", "--no-deps", shutil.copytree(ROOT / "examples/fastnorm", tmp_path / "example"))
+    program = "from importlib.util import find_spec as f; print(f('kernelgate').origin, f('fastnorm').origin)"
+    found = user.execute("python", "-c", program).stdout.split()
+    assert [path.startswith(str(with_torch.parent)) for path in found] == [True, True]
 
 
 @pytest.mark.parametrize(("driver", "own_torch", "wanted"), [(1, 0, ".[gpu]"), (1, 1, "."), (0, 0, "."), (0, 1, ".")])

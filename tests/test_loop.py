@@ -1,6 +1,7 @@
 """The whole loop on the CPU: real processes, a real database, and a loopback upstream."""
 
 import json
+import re
 import sqlite3
 import sys
 
@@ -255,7 +256,7 @@ def test_evidence_is_retired_when_another_library_loads(project):
 
 
 def test_mistakes_in_the_users_code_are_named_and_stop_nothing_else(project):
-    project.write("watchlist.yaml", "ops: [broken, nowhere, mine]\nfeatures: {has.mean: {symbol: torch.mean}}")
+    project.write("watchlist.yaml", "ops: [broken, brokn, nowhere, mine]\nfeatures: {has.mean: {symbol: torch.mean}}")
     project.write("broken.py", "raise ValueError('no such luck')")
     project.write(
         "mine.py",
@@ -267,10 +268,18 @@ def test_mistakes_in_the_users_code_are_named_and_stop_nothing_else(project):
 
         typo.variant("a")(lambda: None)
         typo.variant("b", requires=["triton.tmaa"])(lambda: None)
+
+        @kernelgate.op(cases=[{}], inputs=tuple)
+        def twice(): ...
+
+        @kernelgate.op(cases=[{}], inputs=tuple)
+        def twice(): ...
         """,
     )
     messages = "\n".join(error["message"] for error in project.json("check", code=2)["errors"])
     assert "broken can't be imported: ValueError: no such luck" in messages
+    assert "broken.py, line 1)" in messages and "No module named 'brokn'; did you mean broken?" in messages
+    assert re.search(r"two ops are named mine\.twice, at line 10 of \S+mine\.py and at line 13", messages)
     assert "No module named 'nowhere'" in messages
     assert "did you mean triton.tma?" in messages
     assert "mine.typo can't be trialled on size=1: TypeError" in messages

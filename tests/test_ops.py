@@ -204,3 +204,20 @@ def test_a_script_has_the_name_that_check_imports_it_by(project):
     source = "import kernelgate\n@kernelgate.op(cases=[{}], inputs=tuple)\ndef f(): ...\nprint(f.name)"
     script = project.write("train.py", source)
     assert project.python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')").stdout == "train.f\n"
+
+
+def test_a_variant_reads_a_call_as_the_baseline_does():
+    @kernelgate.op(cases=[{}], inputs=tuple)
+    def shift(x, by=1, *, times=2):
+        return x
+
+    shift.variant("renamed")(lambda t, amount=5, *, times=7: t + amount * times)
+    shift.variant("reordered")(lambda times, by, x: x + by * times)
+    for variant in shift.variants:
+        torch.compiler.reset()
+        with kernelgate.override({"shift": variant}):
+            compiled = torch.compile(lambda x: shift(x=x, times=3), fullgraph=True, backend="eager")
+            results = [shift(X), shift(x=X), shift(X, 2), shift(X, by=2, times=3), compiled(X)]
+            assert [int(result[0, 0]) for result in results] == [2, 2, 4, 6, 3]
+            with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
+                shift(by=2)
