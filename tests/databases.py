@@ -36,10 +36,14 @@ def sql(url, query, *values):
 
 
 def let_pass(url, interval):
+    from psycopg.errors import DeadlockDetected
+
     found = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'public'"
     columns = [tuple(row.values()) for row in sql(url, f"{found} AND data_type LIKE 'timestamp%%' ORDER BY 1")]
     moves = [f'UPDATE "{table}" SET "{name}" = "{name}" - interval \'{interval}\'' for table, name in columns]
-    sql(url, f"DO $$ BEGIN {'; '.join(moves)}; END $$")
+    while True:
+        with contextlib.suppress(DeadlockDetected):  # with a service that is writing to the same rows
+            return sql(url, f"DO $$ BEGIN {'; '.join(moves)}; END $$")
 
 
 @contextlib.contextmanager

@@ -107,8 +107,9 @@ def test_two_replicas_fire_each_schedule_once_and_one_takes_over_when_the_other_
         found = ended(user.home, 2)
         assert [run["why"] for run in found] == ["due: source:mine, stack, watchlist", "due: source:mine"]
         assert (user.server.asked.count("mine"), leads(first), leads(second)) == (2, True, False)
-        until(lambda: flags(first) == flags(second) == {"a.held": True})
+        until(lambda: flags(first) == flags(second) == {"a.held": True} and list(second.home.glob("reasons/*.json")))
 
+        until(lambda: stored(user.home, "SELECT 1 FROM destinations"))
         post(second, "flags/a.held/pin", value=False)
         until(lambda: flags(first) == {"a.held": False})
         until(lambda: sum("pinned" in json.dumps(sent) for sent in hook.posts))
@@ -170,6 +171,16 @@ def test_a_command_that_loses_its_connection_stops_and_says_so(user, postgres):
     with open_session(user.folder / "watchlist.yaml") as session:
         runs.notice_deaths(session.db, session.home)
     assert outcomes(user, 1) == [("interrupted", 0)]
+
+
+def test_a_check_on_a_second_machine_writes_its_file_from_the_shared_evidence(user, postgres):
+    other = user.folder / "other"
+    assert len(user.json("check", **{VARIABLE: postgres})["flips"]) == 1
+    user.write("hold", "")  # the probe would never end now
+    again = user.json("check", KERNELGATE_HOME=str(other), **{VARIABLE: postgres})
+    assert (again["probes"], again["flips"]) == ([], [])
+    [ours], [theirs] = (list(home.glob("flags/*")) for home in (user.home, other))
+    assert ours.read_bytes() == theirs.read_bytes()
 
 
 def test_a_holder_that_hears_nothing_lets_go_before_the_server_takes_its_lock_away(postgres, home, monkeypatch):

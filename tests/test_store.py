@@ -18,11 +18,12 @@ from serving import stored
 from sqlalchemy import inspect, select
 from staged import LARGE, OP, SMALL, STACK, Stack
 
+from kernelgate.flags.record_file import MOST_CALLS, Entry
 from kernelgate.service import pins
 from kernelgate.service.errors import BadInput, Unfinished
 from kernelgate.service.queries import op_page, runs, verdicts
 from kernelgate.service.sources.versions import Listing, Post, Sighting, group
-from kernelgate.service.store import database, locks, releases, sources
+from kernelgate.service.store import database, locks, nodes, recorded, releases, sources
 from kernelgate.service.store.schema import AttemptRow, Base, RunRow, TimingRow
 from kernelgate.service.watchlist import Source
 
@@ -164,6 +165,17 @@ def test_a_pin_survives_a_check_lapses_with_its_variant_and_can_be_rolled_back(e
         assert stack.published() == {SMALL: "fast", LARGE: "fast"}
         stack.check(winner=None, wrong="fast")
         assert stack.published() == {} and "failed its check" in stack.lapsed()[0]
+
+
+def test_recorded_calls_are_summed_and_nodes_come_and_go(either, home):
+    call = random.Random(0).randbytes(5000).hex()
+    with database.connect(home) as db:
+        for _ in range(2):
+            recorded.add(db, [Entry(op=OP, device="cpu", bucket=call, call=call, problem="", calls=MOST_CALLS // 2)])
+        assert [row.calls for row in recorded.waiting(db, OP)] == [MOST_CALLS]
+        for stacks in ("aab", "bbc"):
+            nodes.record(db, "here", [nodes.Sighting(f"n{at}", stack, "", 1) for at, stack in enumerate(stacks)])
+        assert nodes.stack_ids(db, "here") == ["b", "c"]
 
 
 def test_holders_of_a_lock_take_turns(either, home):

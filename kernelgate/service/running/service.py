@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import select
 
 from kernelgate.flags import paths
-from kernelgate.service import interpreter
+from kernelgate.service import export, interpreter
 from kernelgate.service.errors import Conflict, KernelgateError
 from kernelgate.service.report import Progress
 from kernelgate.service.running import requests, runner, runs, schedules
@@ -165,7 +165,8 @@ class Service:
     def _follow(self) -> None:
         if not self._outdated:
             with self.session() as session:
-                self._mirror.refresh(session.db)
+                for stack_id in self._mirror.refresh(session.db):
+                    export.keep_reasons(session.db, self.home, stack_id)
 
     def _tick(self) -> None:
         self._guarded(self._watchlist.look)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
@@ -20,6 +21,7 @@ from kernelgate.service.store.schema import FlagRow, FlipRow, PinRow, RunRow, St
 from kernelgate.status import Status
 
 HELD, LAPSED, RESUMED = "held", "lapsed", "resumed"
+_mirrors: WeakKeyDictionary[object, dict[Path, "Mirror"]] = WeakKeyDictionary()  # by engine, which threads share
 
 
 class Flag(NamedTuple):
@@ -155,7 +157,7 @@ class FlagStore:
         """Commit, then write the file. If the second step is lost, the next run makes it."""
         with self.publishing(home):
             pass
-        self.db.info.setdefault(("mirror", home), Mirror(home)).refresh(self.db)
+        _mirrors.setdefault(self.db.get_bind(), {}).setdefault(home, Mirror(home)).refresh(self.db)
 
     @contextlib.contextmanager
     def publishing(self, home: Path) -> Iterator[None]:
@@ -243,18 +245,21 @@ class Mirror:
         self._home = home
         self._written: dict[str, object] = {}
 
-    def refresh(self, db: Session) -> None:
-        """While nothing has changed, it is one small query. A file that was deleted or edited is written again."""
+    def refresh(self, db: Session) -> list[str]:
+        """Gives the stacks that were behind, or whose file was deleted or edited. With none, it is one small query."""
         if not locks.is_shared(engine := db.get_bind().engine):
-            return
+            return []
         published = select(StackRow.id, StackRow.published).order_by(StackRow.published.desc())
         found = [(stack_id, time) for stack_id, time in db.execute(published) if time]
+        behind = []
         for stack_id, time in found:
             path = paths.flags_file(self._home, stack_id)
             if self._written.get(stack_id) != self._stamp(path, time):
                 with locks.exclusive(engine, self._home, "publish"):
                     FlagStore(db, stack_id)._write(path)
                     self._written[stack_id] = self._stamp(path, time)
+                behind.append(stack_id)
+        return behind
 
     @staticmethod
     def _stamp(path: Path, time: datetime) -> object:
