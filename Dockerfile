@@ -9,8 +9,8 @@ RUN apt-get update \
 RUN useradd --uid 10001 --user-group --create-home --no-log-init kernelgate \
     && install --directory --owner kernelgate --group kernelgate /var/lib/kernelgate
 
-# --build-arg EXTRAS= leaves out torch, Triton and CUDA.
-ARG EXTRAS=gpu
+# --build-arg EXTRAS=postgres leaves out torch, Triton and CUDA.
+ARG EXTRAS=gpu,postgres
 WORKDIR /usr/src/kernelgate
 COPY pyproject.toml README.md watchlist.yaml ./
 COPY kernelgate kernelgate

@@ -7,6 +7,7 @@ services:
     environment:
       KERNELGATE_TOKEN: ${KERNELGATE_TOKEN:?set it to a long random secret}
       KERNELGATE_ALERTS: ${KERNELGATE_ALERTS:-}
+      KERNELGATE_DATABASE_URL: ${KERNELGATE_DATABASE_URL:-}  # by default, SQLite in the volume
     ports:
       - 127.0.0.1:8000:8000
     volumes:

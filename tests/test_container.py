@@ -34,13 +34,13 @@ def test_dockerfile_utils_finds_nothing():
     assert (done.returncode, done.stdout.strip()) == (0, "")
 
 
-def test_the_image_has_a_compiler_and_the_gpu_extra_and_runs_as_a_user():
+def test_the_image_has_a_compiler_and_its_extras_and_runs_as_a_user():
     last = dict(instructions())
     assert not re.match("(0|root)(:|$)", last["USER"])
     assert f"KERNELGATE_HOME={last['VOLUME']}" in last["ENV"].split()
     assert any({"gcc", "libc6-dev"} <= set(rest.split()) for word, rest in instructions() if word == "RUN")
     asked = run("sh", "-c", f"{last['ARG']}; echo {last['RUN'].split()[-1]}")
-    assert asked.stdout == ".[gpu]\n"
+    assert asked.stdout == ".[gpu,postgres]\n"
 
 
 def test_the_dockerfile_installs_a_service_that_is_healthy(tmp_path):
