@@ -6,7 +6,7 @@ import kernelgate
 from kernelgate.flags import lookup
 
 # Files that take minutes go first, so that no process is left to finish one alone.
-SLOW = ["test_try", "test_loop", "test_compiling", "test_newest", "test_scoreboard", "test_install", "test_serve"]
+SLOW = [f"test_{name}" for name in ("try", "loop", "compiling", "install", "recorded_loop", "newest", "scoreboard")]
 
 
 def pytest_collection_modifyitems(items):
