@@ -213,6 +213,26 @@ def test_two_that_both_believe_they_lead_queue_one_run(user, postgres, monkeypat
     assert len(stored(user.home, "SELECT * FROM runs")) == before + 1
 
 
+def test_a_replica_that_stalled_does_not_fire_what_another_has_since_run(user, postgres, monkeypatch):
+    def run_what_is_due():
+        with open_session(user.folder / "watchlist.yaml") as session:
+            for row in schedules.served_by(session.db, schedules.queue_due(session, "stack").id):
+                schedules.settle(row, None)
+            session.db.commit()
+
+    def stall(_):
+        monkeypatch.setattr(schedules, "_nightly_sources", lambda _: set())
+        run_what_is_due()
+        return set()
+
+    run_what_is_due()
+    let_pass(user.home, days=400)
+    monkeypatch.setattr(schedules, "_nightly_sources", stall)  # it comes between the reading and the claim
+    with open_session(user.folder / "watchlist.yaml") as session:
+        assert schedules.queue_due(session, "stack") is None
+    assert len(stored(user.home, "SELECT * FROM runs")) == 2
+
+
 def test_a_replica_with_another_stack_checks_it_once_on_taking_over(user, postgres):
     def fire(stack):
         with open_session(user.folder / "watchlist.yaml") as session:

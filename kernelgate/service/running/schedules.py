@@ -161,11 +161,12 @@ def mark_of(value: object) -> str:
 
 def _claim(db: orm.Session, row: ScheduleRow, run_id: int, mark: str) -> bool:
     """Only if it is still as it was read, so that even two replicas that both believe they lead fire it once."""
-    read = {name: getattr(row, name) for name in ("name", "mark", "since", "last_success", "last_failure")}
-    claim = update(ScheduleRow).filter_by(**read, run_id=None).values(run_id=run_id, mark=mark)
-    if claimed := bool(db.connection().execute(claim).rowcount):
-        db.expire(row)
-    return claimed
+    times = row.since, row.last_success, row.last_failure
+    claim = update(ScheduleRow).filter_by(name=row.name, mark=row.mark, run_id=None).values(run_id=run_id, mark=mark)
+    if not db.connection().execute(claim).rowcount:
+        return False
+    db.refresh(row)  # the row is locked now; SQLite would compare its times as text
+    return times == (row.since, row.last_success, row.last_failure)
 
 
 def _settle_if_ended(db: orm.Session, row: ScheduleRow) -> None:
