@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelgate.service.errors import BadInput
-from kernelgate.service.watchlist import Loaded
+
+if TYPE_CHECKING:  # every node of a fleet imports this, and reads no watchlist
+    from kernelgate.service.watchlist import Loaded
 
 AUTO = "auto"
 _FIND_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
@@ -20,7 +22,7 @@ class Interpreter(NamedTuple):
     why: str
 
 
-def choose(option: str | None, loaded: Loaded) -> Interpreter:
+def choose(option: str | None, loaded: "Loaded") -> Interpreter:
     if (executor := loaded.watchlist.executor).kind == "ray":
         return Interpreter(option or executor.python or AUTO, f"on each node of the Ray cluster at {executor.address}")
     if option is not None:

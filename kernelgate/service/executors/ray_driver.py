@@ -34,9 +34,9 @@ class Driver:
     def __init__(self) -> None:
         ray.cloudpickle.register_pickle_by_value(relay)  # type: ignore[no-untyped-call]
         self._relay: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(relay.Relay)
-        self._ask_once: Any = ray.remote(num_cpus=0, max_retries=0)(relay.ask_once)
         self._devices: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=0)(relay.devices)
         self._agents: dict[int, Any] = {}
+        self._spares: dict[str, Any] = {}  # by node
         self._reservations: dict[int, Any] = {}
         self._numbers = itertools.count()
 
@@ -54,22 +54,20 @@ class Driver:
         ]
 
     def ask_all(self, requests: Mapping[str, str], seconds: float) -> dict[str, str]:
-        """One request for each node, all at once."""
-        answers = {
-            node: self._ask_once.options(scheduling_strategy=_on(node)).remote(kernelgate.__version__, request)
-            for node, request in requests.items()
-        }
+        """One request for each node, all at once. Their agents are kept, for `ask` to go on with."""
+        self._spares = {node: self._start(node) for node in requests}
+        answers = {node: self._spares[node].ask.remote(request) for node, request in requests.items()}
         ready = set(ray.wait(list(answers.values()), num_returns=len(answers), timeout=seconds)[0] if answers else ())
-        for late in set(answers.values()) - ready:
-            ray.cancel(late, force=True)
-        return {
-            node: _reply(answer, seconds) if answer in ready else _late(seconds) for node, answer in answers.items()
-        }
+        return {node: _reply(one, seconds) if one in ready else _late(seconds) for node, one in answers.items()}
+
+    def keep_spares(self, nodes: Sequence[str]) -> None:
+        for node in self._spares.keys() - set(nodes):
+            ray.kill(self._spares.pop(node))
 
     def ask(self, agent: int, node: str, request: str, seconds: float) -> str:
         """An agent starts with its first request."""
         if agent not in self._agents:
-            self._agents[agent] = self._relay.options(scheduling_strategy=_on(node)).remote(kernelgate.__version__)
+            self._agents[agent] = self._spares.pop(node, None) or self._start(node)
         return _reply(self._agents[agent].ask.remote(request), seconds)
 
     def dismiss(self, agent: int) -> None:
@@ -99,6 +97,7 @@ class Driver:
 
     def close(self) -> None:
         """Ray would do the same for a driver that has gone, but later."""
+        self.keep_spares([])
         for agent in list(self._agents):
             self.dismiss(agent)
         for reservation in list(self._reservations):
@@ -106,9 +105,9 @@ class Driver:
         if ray.is_initialized():
             ray.shutdown()
 
-
-def _on(node: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node, soft=False)
+    def _start(self, node: str) -> Any:
+        pinned = NodeAffinitySchedulingStrategy(node, soft=False)
+        return self._relay.options(scheduling_strategy=pinned).remote(kernelgate.__version__)
 
 
 def _reply(answer: Any, seconds: float) -> str:

@@ -49,12 +49,6 @@ class Relay:
         return json.dumps({"lost": lines[-1] if lines else "kernelgate's process on it was stopped"})
 
 
-def ask_once(version: str, request: str) -> str:
-    relay = Relay(version)
-    with relay._agent:
-        return relay.ask(request)
-
-
 def devices() -> list[str]:
     """The GPUs that Ray gave this task, as CUDA_VISIBLE_DEVICES would list them."""
     import ray

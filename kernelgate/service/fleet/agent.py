@@ -19,8 +19,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from kernelgate.flags import paths
 from kernelgate.service import interpreter
 from kernelgate.service.errors import KernelgateError
@@ -77,7 +75,11 @@ class Agent:
         return {}
 
     def over(self, base: int, specs: list[str]) -> Json:
-        return self._enter(self._workshop.over(self._runtimes[base], specs))
+        try:
+            return self._enter(self._workshop.over(self._runtimes[base], specs))
+        finally:
+            for wheel in list(self._wheels.iterdir()):
+                wheel.unlink()
 
     def mixed(self, base: int, candidate: int, taken: list[str]) -> Json:
         return self._enter(self._workshop.candidates.mixed(self._runtimes[base], self._runtimes[candidate], taken))
@@ -144,6 +146,8 @@ class Agent:
 
     def _free_folder(self) -> Path:
         """Two stacks, or two services, may be at work on a node at once, and a shelf is for one at a time."""
+        from filelock import FileLock, Timeout
+
         number = 0
         while True:
             (folder := paths.home() / "node" / str(number)).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Asking every node of a cluster what it has. All are asked at once, and none imports torch."""
+"""Asking every node of a cluster what it has. All are asked at once, and nothing is reserved for it."""
 
 import contextlib
 import json

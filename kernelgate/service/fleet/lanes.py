@@ -119,6 +119,7 @@ class Fleet:
             "indexes": workshop.indexes_of(session.watchlist),
         }
         assignments = discovery.discover(session, cluster)
+        cluster.call("keep_spares", nodes=[assignment.nodes[0].id for assignment in assignments])
         self.lanes = [self._lane(assignment, alone=len(assignments) == 1) for assignment in assignments]
 
     def each(self, work: Callable[[Session], T]) -> list[T]:

@@ -161,7 +161,6 @@ class NodeCandidates(Candidates):
     """The shelf that counts is the node's."""
 
     seat: Seat
-    _sent: set[tuple[int, Path]] = field(default_factory=set)
 
     @contextlib.contextmanager
     def over(self, base: Runtime, specs: Sequence[Spec]) -> Iterator[Runtime]:
@@ -199,11 +198,8 @@ class NodeCandidates(Candidates):
             yield runtime
 
     def _send(self, wheel: Path) -> None:
-        if (key := (self.seat.sit(), wheel)) in self._sent:
-            return
         status = wheel.stat()
         with wheel.open("rb") as stream:
             for offset in range(0, max(status.st_size, 1), _CHUNK_BYTES):
                 data = base64.b64encode(stream.read(_CHUNK_BYTES)).decode()
                 self.seat.call("put_wheel", name=wheel.name, offset=offset, data=data, time=status.st_mtime_ns)
-        self._sent = {sent for sent in self._sent if sent[1].name != wheel.name} | {key}

@@ -134,11 +134,12 @@ class Seat:
         if self.patience <= 0:
             raise self._gave_up(why)
         self._shunned.add(self.node.id)
+        seconds = min(_TRY_SECONDS, self.patience)
+        self.patience -= seconds  # a move counts as a wait, or a busy fleet would be gone through node by node
         if self.paired or self._shunned >= self._nodes.keys():
             self._shunned.clear()
             self.progress.say(f"Waiting for the GPU, which is busy with {why}")
-            self.cluster.pause(seconds := min(_TRY_SECONDS, self.patience))
-            self.patience -= seconds
+            self.cluster.pause(seconds)
 
     def _wait_for(self, gpus: int, held: contextlib.ExitStack) -> list[str]:
         start, waited, why = time.monotonic(), 0.0, "other work"
@@ -146,7 +147,9 @@ class Seat:
             if self._stranded:
                 raise Lost(self._stranded)
             nodes = [node for node in self._nodes if node not in self._shunned] or list(self._nodes)
-            if self.node.id in nodes and waited < min(_STAY_SECONDS, self.patience / 2):
+            if self.node.id in nodes and (
+                not waited or (self.agent and waited < min(_STAY_SECONDS, self.patience / 2))
+            ):
                 nodes = [self.node.id]  # it has the candidates and the compile caches
             most = _STAY_SECONDS if len(nodes) < len(self._nodes) else _TRY_SECONDS
             seconds = max(_GLANCE_SECONDS, min(most, self.patience - waited) if waited else 0)
@@ -174,9 +177,11 @@ class Seat:
     def _take(self, nodes: Sequence[str], gpus: int, seconds: float, held: contextlib.ExitStack) -> list[str] | None:
         """Ray picks the devices. One of another model is held while more are asked for, so it isn't picked again."""
         uuids: list[str] = []
+        # A reservation is given back whole, so where models are mixed each is for one device.
+        mixed = any(len(self._nodes[node].stacks) > 1 for node in nodes)
         with contextlib.ExitStack() as unwanted:
             while True:
-                resources = {"GPU": gpus - len(uuids)} if gpus else {"CPU": self.node.cpus}
+                resources = {"GPU": 1 if mixed else gpus - len(uuids)} if gpus else {"CPU": self.node.cpus}
                 if not (grant := self.cluster.call("reserve", nodes=nodes, resources=resources, seconds=seconds)):
                     return None
                 with contextlib.ExitStack() as granted:

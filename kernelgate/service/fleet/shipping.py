@@ -34,7 +34,7 @@ class Sources:
     def __init__(self, loaded: Loaded, home: Path) -> None:
         self._root, self._home = Path(os.path.normpath(loaded.path.parent)), home.resolve()
         self.files: dict[str, bytes] = {}
-        self._tops, self._bytes = set(_THE_NODES_OWN), 0
+        self._tops, self._listed, self._bytes = set(_THE_NODES_OWN), set[Path](), 0
         self._queue: list[Path] = []
         features = loaded.watchlist.features.values()
         for module in [] if loaded.bundled else [*loaded.watchlist.ops, *(f.run or "" for f in features)]:
@@ -70,7 +70,9 @@ class Sources:
                 f"{_MOST_FILES} files; install it on them, and keep the watchlist in another folder"
             )
         content = self.files[name] = file.read_bytes()
-        self._queue += [path for path in file.parent.iterdir() if path.suffix in _KERNEL_SUFFIXES]
+        if file.parent not in self._listed:
+            self._listed.add(file.parent)
+            self._queue += [path for path in file.parent.iterdir() if path.suffix in _KERNEL_SUFFIXES]
         named = self._scan(content) if file.suffix == ".py" else map(bytes.decode, _INCLUDE.findall(content))
         paths = (Path(os.path.normpath(file.parent / name)) for name in named if name.endswith(_KERNEL_SUFFIXES))
         self._queue += [path for path in paths if path.is_relative_to(self._root) or path.is_relative_to(file.parent)]

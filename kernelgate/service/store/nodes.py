@@ -39,7 +39,7 @@ def record(db: orm.Session, cluster: str, sightings: Sequence[Sighting]) -> None
     db.commit()
     try:
         db.execute(update(NodeRow).where(mine).values(present=False))
-        known = set(db.execute(select(NodeRow.name, NodeRow.stack_id).where(mine)).tuples())
+        known = set(map(tuple, db.execute(select(NodeRow.name, NodeRow.stack_id).where(mine))))
         for statement, is_known in ((update(NodeRow), True), (insert(NodeRow), False)):
             if batch := [row for row in rows if ((row["name"], row["stack_id"]) in known) == is_known]:
                 db.execute(statement, batch)
