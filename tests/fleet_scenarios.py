@@ -344,7 +344,7 @@ def test_a_job_that_no_node_can_take_ends_with_a_message(fleet):
 
 def test_ctrl_c_leaves_nothing_on_any_node(fleet):
     fleet.watch("bare", "middle")
-    with fleet.stalled("a1-1.0", "probe") as process:
+    with fleet.stalled("a1-1.0", "probe", "--with", "mine==2.0") as process:
         process.send_signal(signal.SIGINT)
         assert "interrupted" in finish(process, 3)
     until(fleet.left_nothing, 120)

@@ -119,6 +119,21 @@ def test_the_service_leaves_a_gpu_that_is_busy_outside_ray_and_gives_up_in_the_e
     assert len(cluster.used) < 100 and not cluster.reservations
 
 
+def test_a_node_whose_gpu_was_locked_is_asked_again_while_the_other_is_full(tmp_path):
+    cluster, tries = SimulatedCluster(2, 1), iter(range(100))
+    ask, reserve = cluster.ask, cluster.reserve
+    refusals = [json.dumps({"error": "GpuBusy", "message": "locked"})]
+
+    def only_the_second(nodes, **more):
+        next(tries)
+        return reserve([node for node in nodes if node == "node-00001"], **more)
+
+    cluster.reserve = only_the_second
+    cluster.ask = lambda **call: refusals.pop() if refusals and '"lock"' in call["request"] else ask(**call)
+    report, _ = run_check(cluster, tmp_path)
+    assert (len(report.benchmarks), cluster.used, refusals) == (2, {"node-00001"}, [])
+
+
 def test_a_fleet_with_no_usable_node_says_why(tmp_path):
     cluster = SimulatedCluster(1000, 1)
     cluster.ask_all = lambda requests, seconds: dict.fromkeys(requests, json.dumps({"lost": "it has no kernelgate"}))

@@ -61,6 +61,8 @@ class Session:
     run_id: int = 0
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until the run ends
     patient: bool = False  # it waits for a busy GPU, where a command would say so and end
+    # Not a cached_property: in Python 3.11 its lock is shared by all sessions, and a fleet's build at the same time.
+    _candidate: Runtime | None = None
 
     @property
     def watchlist(self) -> watchlist.Watchlist:
@@ -91,12 +93,15 @@ class Session:
     def installed(self) -> Runtime:
         return Runtime(self.python.path, self.scratch)
 
-    @cached_property
+    @property
     def runtime(self) -> Runtime:
         """The one that the command is about: the installed one, or the candidate that `--with` names."""
         if self.on_fleet or not self.options.specs:
             return self.installed
-        return self.held.enter_context(self.candidates.over(self.installed, specs.parse_all(self.options.specs)))
+        if self._candidate is None:
+            wanted = specs.parse_all(self.options.specs)
+            self._candidate = self.held.enter_context(self.candidates.over(self.installed, wanted))
+        return self._candidate
 
     def other(self, python: str, label: str) -> contextlib.AbstractContextManager[Runtime]:
         """Another interpreter, as a candidate for the installed one."""

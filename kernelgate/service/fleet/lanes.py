@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelgate.service.errors import BadInput, KernelgateError
+from kernelgate.service.errors import KernelgateError
 from kernelgate.service.fleet import discovery, link, shipping, workshop
 from kernelgate.service.fleet.plan import Assignment, Node
 from kernelgate.service.fleet.remote import NodeCandidates, NodeRuntime
@@ -147,9 +147,7 @@ class Fleet:
         if len(failures) == len(self.lanes):
             raise next(iter(failures.values()))
         for stack, error in failures.items():
-            session.report.error(
-                f"on stack {stack}: {error}", **{} if isinstance(error, BadInput) else {"stack": stack}
-            )
+            session.report.error(f"on stack {stack}: {error}", stack=stack)
         return [outcome.result() for outcome in outcomes if not outcome.exception()]
 
     def _carry_out(self, lane: Lane, work: Callable[[Session], T]) -> T:

@@ -153,6 +153,7 @@ class Seat:
                 nodes = [self.node.id]  # it has the candidates and the compile caches
             most = _STAY_SECONDS if len(nodes) < len(self._nodes) else _TRY_SECONDS
             seconds = max(_GLANCE_SECONDS, min(most, self.patience - waited) if waited else 0)
+            shunned = len(self._shunned)
             with contextlib.ExitStack() as attempt:
                 try:
                     uuids = self._take(nodes, gpus, seconds, attempt)
@@ -166,7 +167,8 @@ class Seat:
                 self.progress.say(f"Waiting for {self._wanted(gpus)}")
             elif time.monotonic() - start >= self.patience and len(nodes) == len(self._nodes):
                 raise self._gave_up(why, gpus)
-            if self._shunned >= self._nodes.keys():
+            # Once the rest have nothing to give, those that gave the wrong GPU get another turn.
+            if len(self._shunned) == shunned or self._shunned >= self._nodes.keys():
                 self._shunned.clear()
             if not self._is_alive():
                 raise self._lose("it has left the cluster")
