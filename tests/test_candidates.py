@@ -133,6 +133,7 @@ def test_a_candidate_sees_no_secret_and_none_is_shown_or_stored(user):
     )
     index = user.server.url.replace("://", "://me:hunter2@") + "/simple"
     secrets = dict.fromkeys(("KERNELGATE_TOKEN", "GITHUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN"), "hunter2")
+    secrets |= {"PGPASSWORD": "hunter2", "REDISPASSWD": "hunter2"}
     secrets |= {"KERNELGATE_INDEX_URL": index, "SOME_URL": index, "TOKENIZERS_PARALLELISM": "0"}
     user.run("probe", "--with", "triton==3.0", **secrets)
     seen = json.loads((user.folder / "seen").read_text())

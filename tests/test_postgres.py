@@ -87,7 +87,7 @@ def test_a_missing_driver_is_named(project, closed_port):
     project.write("hidden/psycopg.py", "raise ModuleNotFoundError(\"No module named 'psycopg'\")")
     url = f"postgresql://me:hunter2@127.0.0.1:{closed_port}/db"
     said = project.run("flags", code=2, PYTHONPATH="hidden", **{VARIABLE: url}).stderr
-    assert "kernelgate[postgres]" in said and "hunter2" not in said
+    assert "postgres extra" in said and "hunter2" not in said
 
 
 def test_a_server_that_is_down_or_silent(refusal, closed_port):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelgate.service import variables
 from kernelgate.service.errors import BadInput
 
 if TYPE_CHECKING:  # every node of a fleet imports this, and reads no watchlist
@@ -58,6 +59,7 @@ def executable(given: str, folder: Path, origin: str) -> str:
 
 def _has_torch(python: str) -> bool:
     try:
-        return subprocess.run([python, "-c", _FIND_TORCH], capture_output=True, timeout=30).returncode == 0
+        ran = subprocess.run([python, "-c", _FIND_TORCH], env=variables.for_stack(), capture_output=True, timeout=30)
+        return ran.returncode == 0
     except (OSError, subprocess.TimeoutExpired):
         return False

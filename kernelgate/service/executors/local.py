@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import json
 import os
-import re
 import selectors
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from kernelgate.service import variables
 from kernelgate.service.errors import Unfinished
 from kernelgate.service.executors import Job, Task
 from kernelgate.service.records import Result
@@ -22,12 +22,6 @@ from kernelgate.status import FAILURES, Status
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _START_SECONDS = 180  # importing torch from a cold network disk isn't the first task's fault
 _OUTPUT_BYTES = 16384
-_WITHHELD = re.compile(r"KERNELGATE_.*|(GITHUB|GH)_TOKEN|(PIP|UV)_.*(INDEX|LINKS).*")
-# A candidate is code that nobody here has chosen to trust yet, so it gets nothing that looks like anyone's secret.
-_SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|API_?KEY|(ACCESS|PRIVATE)_KEY)(_|$)", re.I
-)
-_SECRET_VALUE = re.compile(r"://[^/\s]+@")
 
 
 class LocalExecutor:
@@ -61,7 +55,7 @@ class LocalExecutor:
     def _start(self, job: Job) -> Iterator["_Child"]:
         flags = self._scratch / f"flags-{hashlib.sha256(job.flags).hexdigest()[:16]}.json"
         flags.write_bytes(job.flags)
-        environment = {name: value for name, value in os.environ.items() if not self._withholds(name, value)} | {
+        environment = variables.for_stack(candidate=self._expected is not None) | {
             "KERNELGATE_HOME": str(self._scratch),
             "KERNELGATE_FLAGS": str(flags),
             "TRITON_CACHE_DIR": str(self._scratch / "triton"),
@@ -85,10 +79,6 @@ class LocalExecutor:
             yield child
         finally:
             child.stop()
-
-    def _withholds(self, name: str, value: str) -> bool:
-        secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
-        return bool(_WITHHELD.fullmatch(name) or (self._expected is not None and secret))
 
 
 class _Child:

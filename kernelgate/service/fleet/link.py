@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
+from kernelgate.service import variables
 from kernelgate.service.errors import UNREACHABLE, BadInput, KernelgateError
 from kernelgate.service.fleet.turns import Turns
 
@@ -42,7 +43,7 @@ class Cluster(Protocol):
 def connect(address: str) -> Cluster:
     """To a cluster that is running there. None is ever started."""
     if importlib.util.find_spec("ray") is None:
-        raise BadInput("the watchlist's executor is ray, and Ray isn't installed; pip install 'kernelgate[ray]'")
+        raise BadInput("the watchlist's executor is ray, and Ray isn't installed; install kernelgate's ray extra")
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
@@ -70,7 +71,7 @@ class _Link:
                 stderr=self._errors,
                 pass_fds=[theirs.fileno()],
                 cwd="/",  # Ray puts its driver's folder on every worker's search path
-                env={name: value for name, value in os.environ.items() if not name.startswith("KERNELGATE_")},
+                env=variables.for_tools(),
                 start_new_session=True,  # Ctrl-C is for the command, which then closes the socket
             )
         self._driver = Connection(os.dup(self._socket.fileno()))

@@ -1,13 +1,13 @@
 """Running uv. It takes wheels only, and checks each against the hash that its index gives."""
 
 import json
-import os
 import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelgate.service import variables
 from kernelgate.service.errors import NotInstallable
 from kernelgate.service.sources import settings
 
@@ -56,11 +56,13 @@ def install(supply: Supply, *args: str) -> str:
     return _run("pip", "install", *options, *args, UV_DEFAULT_INDEX=last, UV_INDEX=" ".join(first))
 
 
-def _run(*args: str, **variables: str) -> str:
+def _run(*args: str, **more: str) -> str:
     from uv import find_uv_bin
 
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("UV_") or _KEPT.match(name)}
-    environment |= {name: value for name, value in variables.items() if value}
+    environment = {
+        name: value for name, value in variables.for_tools().items() if not name.startswith("UV_") or _KEPT.match(name)
+    }
+    environment |= {name: value for name, value in more.items() if value}
     if bundle := settings.certificates():
         environment["SSL_CERT_FILE"] = str(bundle)
     command = [find_uv_bin(), "--no-config", "--no-python-downloads", "--no-progress", "--color", "never", *args]

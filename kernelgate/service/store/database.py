@@ -92,7 +92,7 @@ def _postgres(url: str) -> tuple[Engine, str]:
         cause = str(error).partition("\n")[0]
         raise BadInput(
             f"KERNELGATE_DATABASE_URL names PostgreSQL, whose driver can't be loaded ({cause}); "
-            "install it with pip install 'kernelgate[postgres]'"
+            "install kernelgate with its postgres extra, as in pip install '.[postgres]'"
         ) from None
     return postgres.engine_for(url)
 
