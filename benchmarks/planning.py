@@ -110,7 +110,7 @@ class SimulatedCluster:
     def close(self): ...
 
 
-def run_check(cluster, folder, patient=False, **options):
+def run_check(cluster, folder, patient=False, command=check, **options):
     """Gives the report, and the seconds that `plan.assign` took."""
     (folder / "watchlist.yaml").write_text(WATCHLIST)
     real, planning = plan.assign, []
@@ -128,7 +128,7 @@ def run_check(cluster, folder, patient=False, **options):
         open_session(folder / "watchlist.yaml", Options(offline=True)) as session,
     ):
         session.patient = patient
-        check(session, **options)
+        command(session, **options)
     return session.report, sum(planning)
 
 

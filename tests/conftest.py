@@ -6,11 +6,12 @@ import kernelgate
 from kernelgate.flags import lookup
 
 # Files that take minutes go first, so that no process is left to finish one alone.
-SLOW = [f"test_{name}" for name in ("try", "loop", "compiling", "install", "recorded_loop", "newest", "scoreboard")]
+SLOW = "try loop fleet compiling install recorded_loop newest scoreboard candidates serve replicas postgres pins"
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: SLOW.index(item.path.stem) if item.path.stem in SLOW else len(SLOW))
+    ranks = {f"test_{name}": rank for rank, name in enumerate(SLOW.split())}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(autouse=True)

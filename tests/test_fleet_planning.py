@@ -13,7 +13,7 @@ from planning import SimulatedCluster, run_check
 from serving import let_pass, stored
 from wheels import build
 
-from kernelgate.service import watchlist
+from kernelgate.service import bench, probing, watchlist
 from kernelgate.service.errors import BadInput, Unfinished
 from kernelgate.service.fleet import link, plan, shipping, workshop
 from kernelgate.service.records import StackInfo
@@ -106,6 +106,15 @@ def test_a_task_that_brings_nodes_down_gets_two_and_changes_no_flag(tmp_path):
     assert (error["stack"], report.exit_code(), report.regressions) == ("s1-gpu-2.0", 3, [])
     assert "node node-00002 was lost (gone), as another was on the same task" in error["message"]
     assert {row["stack"] for row in report.trials if row["kind"] == "time"} == {"s1-gpu-2.1"}
+
+
+@pytest.mark.parametrize(("command", "kind"), [(probing.probe, "probe"), (bench.bench, "time")])
+def test_probe_and_bench_go_on_without_a_stack_that_is_lost(tmp_path, command, kind):
+    cluster = Troubled(2, 2, lambda node, task: task["kind"] == kind and node == "node-00000" and {"lost": "gone"})
+    rows = []
+    report, _ = run_check(cluster, tmp_path, command=lambda session: rows.extend(command(session, ())))
+    assert {row["stack"] for row in rows} == {"s1-gpu-2.1"}
+    assert ([error["stack"] for error in report.errors], report.exit_code()) == (["s1-gpu-2.0"], 3)
 
 
 def test_the_service_leaves_a_gpu_that_is_busy_outside_ray_and_gives_up_in_the_end(tmp_path):

@@ -127,17 +127,7 @@ def _closing(report: Report) -> str:
         (sum(event["kind"] == "new" for event in report.releases), "new release", ""),
         (features[True], "feature", " turned on"),
         (features[False], "feature", " turned off"),
-        (
-            len(
-                {
-                    (t["stack"], t["op"], t["variant"], t["case"])
-                    for t in report.trials
-                    if t["status"] != Status.DECLINED and t["stack"] not in tried
-                }
-            ),
-            "trial",
-            "",
-        ),
+        (sum(stack not in tried for stack, *_ in report.trialled()), "trial", ""),
         (buckets, "bucket", " flipped"),
         (sum("stacks" in entry for entry in report.candidates), "candidate", " tried"),
     ]

@@ -14,19 +14,24 @@ from kernelgate.status import Status
 
 
 def bench(session: Session, op_names: Sequence[str]) -> list[Entry]:
-    rows: list[Entry] = []
+    def on_stacks(session: Session) -> list[Entry]:
+        return [row for target in survey.targets(session, session.runtime) for row in _bench(target, op_names)]
+
     with session.run("bench"):
-        for target in survey.targets(session, session.runtime):
-            ops = target.ops(op_names)
-            probing.ask(target, probing.unanswered(target, target.required_by(ops)))
-            trials = Trials(target, ops)
-            trials.check_correctness()  # a wrong variant's speed is of no interest
-            timings = [
-                *_time_ops(target, trials),
-                *stack_benchmarks.measure(target, stack_benchmarks.chosen(target, op_names)),
-            ]
-            rows += _rows(target, timings)
-    return rows
+        return [row for rows in session.each(on_stacks) for row in rows]
+
+
+def _bench(target: Target, op_names: Sequence[str]) -> Iterator[Entry]:
+    with target.session.claim(target.stack.id):
+        ops = target.ops(op_names)
+        probing.ask(target, probing.unanswered(target, target.required_by(ops)))
+        trials = Trials(target, ops)
+        trials.check_correctness()  # a wrong variant's speed is of no interest
+        timings = [
+            *_time_ops(target, trials),
+            *stack_benchmarks.measure(target, stack_benchmarks.chosen(target, op_names)),
+        ]
+    return _rows(target, timings)
 
 
 def _time_ops(target: Target, trials: Trials) -> list[tuple[OpInfo, Timing, Result]]:

@@ -16,13 +16,18 @@ from kernelgate.status import Status
 
 def probe(session: Session, names: Sequence[str]) -> list[Entry]:
     """The `probe` command: ask again, whatever is known."""
-    answers = []
-    with session.run("probe"):
+
+    def on_stacks(session: Session) -> list[Entry]:
+        answers = []
         for target in survey.targets(session, session.runtime, names):
-            features = named(target, names)
-            answers += ask(target, features)
-            flip(target, features)
-    return answers
+            with session.claim(target.stack.id):
+                features = named(target, names)
+                answers += ask(target, features)
+                flip(target, features)
+        return answers
+
+    with session.run("probe"):
+        return [answer for answers in session.each(on_stacks) for answer in answers]
 
 
 def unanswered(target: Target, features: Sequence[FeatureInfo]) -> list[FeatureInfo]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernelgate.status import Status
+
 Entry = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ class Report:
     candidates: list[Entry] = field(default_factory=list)
     regressions: list[str] = field(default_factory=list)
     skipped: list[Entry] = field(default_factory=list)
-    # Each has a "message", and a "source" if an upstream is at fault rather than the user's code.
+    # Each has a "message", and unless the user's code is at fault, a "source" that is or a fleet's unfinished "stack".
     errors: list[Entry] = field(default_factory=list)
 
     def skip(self, what: str, why: str) -> None:
@@ -38,11 +40,15 @@ class Report:
             getattr(self, name).extend(getattr(candidate, name))
 
     def exit_code(self, *, strict: bool = False) -> int:
-        if any("source" not in error for error in self.errors):
+        if any("source" not in error and "stack" not in error for error in self.errors):
             return 2
         if self.regressions:
             return 1
-        return 3 if strict and self.errors else 0
+        return 3 if any(strict or "stack" in error for error in self.errors) else 0
+
+    def trialled(self) -> set[tuple[str, str, str, str]]:
+        """Each stack, op, variant and case once, however many processes it took."""
+        return {(t["stack"], t["op"], t["variant"], t["case"]) for t in self.trials if t["status"] != Status.DECLINED}
 
 
 class Progress:

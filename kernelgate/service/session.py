@@ -13,7 +13,7 @@ from sqlalchemy import Engine, orm
 from kernelgate.flags import paths
 from kernelgate.service import interpreter, watchlist
 from kernelgate.service.contents.locate import Locator
-from kernelgate.service.errors import BadInput, KernelgateError, Unfinished, suggest
+from kernelgate.service.errors import BadInput, KernelgateError, suggest
 from kernelgate.service.report import Progress, Report
 from kernelgate.service.running import journal, runs
 from kernelgate.service.running.gpus import Gpus
@@ -42,13 +42,6 @@ class Options:
     offline: bool = False
 
 
-class _RunReport(Report):
-    def exit_code(self, *, strict: bool = False) -> int:
-        """An error that names a stack of a fleet is work left undone there, and not bad input."""
-        rest = Report(errors=[error for error in self.errors if "stack" not in error], regressions=self.regressions)
-        return rest.exit_code(strict=strict) or (0 if rest.errors == self.errors else Unfinished.exit_code)
-
-
 @dataclass
 class Session:
     home: Path
@@ -57,7 +50,7 @@ class Session:
     scratch: Path
     options: Options
     progress: Progress
-    report: Report = field(default_factory=_RunReport)
+    report: Report = field(default_factory=Report)
     run_id: int = 0
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # until the run ends
     patient: bool = False  # it waits for a busy GPU, where a command would say so and end

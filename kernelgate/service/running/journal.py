@@ -16,7 +16,7 @@ from kernelgate.service.store.schema import LogRow, RunRow, now
 
 _SECONDS = 1.0
 _MOST_LINES, _MOST_LETTERS, _MOST_ITEMS = 2000, 4000, 100
-_COUNTED = ("releases", "probes", "trials", "flips", "benchmarks", "candidates", "skipped")
+_COUNTED = ("releases", "probes", "benchmarks", "candidates", "skipped")
 
 
 class Journal(Progress):
@@ -92,6 +92,8 @@ class Journal(Progress):
 def summary(report: Report) -> Entry:
     """How many there were of each thing; and the regressions and errors, each as a line."""
     return {name: len(getattr(report, name)) for name in _COUNTED} | {
+        "trials": len(report.trialled()),
+        "flips": sum(not flip["taken_back"] for flip in report.flips),
         "regressions": [storable(text) for text in report.regressions[:_MOST_ITEMS]],
         "errors": [storable(_error(error)) for error in report.errors[:_MOST_ITEMS]],
     }

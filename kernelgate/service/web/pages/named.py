@@ -40,7 +40,7 @@ class Named(Stack):
 
     @property
     def kind(self) -> str:
-        return "candidate" if self.candidate else "installed here" if self.own else "installed"
+        return "candidate" if self.candidate else "installed here" if self.own and not self.node_count else "installed"
 
     @property
     def with_options(self) -> list[str]:
