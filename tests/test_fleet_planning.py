@@ -257,5 +257,5 @@ def test_with_no_cluster_or_no_ray_nothing_is_started():
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(link.Lost, match=f"{address} can't be reached: Connection refused"):
             link.connect(address)
-        with mock.patch.dict(sys.modules, ray=None), pytest.raises(BadInput, match=r"kernelgate\[ray\]"):
+        with mock.patch.dict(sys.modules, ray=None), pytest.raises(BadInput, match="ray extra"):
             link.connect(address)
