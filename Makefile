@@ -2,16 +2,18 @@ PYTHON ?= python3
 RUN := .venv-run
 DEV := .venv
 
+# The tests start thousands of processes. Bytecode is made once, and only for what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint test-gpu bench clean
 
 # ARGS go to `kernelgate check`, as in: make run ARGS=--offline
 run: $(RUN)/.ready
 	$(RUN)/bin/kernelgate check $(ARGS)
 
-# The tests start a thousand processes, so the bytecode is made first, even where Python is told not to write it.
+# Three processes keep two cores busy, since many tests wait for a timer or a server.
 test: $(DEV)/.ready
-	$(DEV)/bin/python -m compileall -q kernelgate
-	$(DEV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
+	$(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
@@ -38,7 +40,7 @@ $(RUN)/.ready: pyproject.toml
 
 $(DEV)/.ready: pyproject.toml requirements-test.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install --quiet --requirement requirements-test.txt --editable .
+	$(DEV)/bin/pip install --quiet --no-compile --requirement requirements-test.txt --editable .
 	touch $@
 
 clean:

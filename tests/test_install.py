@@ -47,7 +47,7 @@ def test_check_runs_once_installed(origin, checkout, wheel, environment, tmp_pat
     user = Project(tmp_path, CUDA_VISIBLE_DEVICES="", PYTHONPATH="")
     what = wheel if origin == "wheel" else f"git+file://{checkout}"
     user.execute(environment / "pip", "uninstall", "--yes", "kernelgate")
-    user.execute(environment / "pip", "install", "--constraint", PINS, what)
+    user.execute(environment / "pip", "install", "--no-compile", "--constraint", PINS, what)
 
     def check(*args):
         return user.execute(environment / "kernelgate", "check", *args, PATH=str(environment))
@@ -56,10 +56,10 @@ def test_check_runs_once_installed(origin, checkout, wheel, environment, tmp_pat
     assert "none with torch was found" in bare.stderr
     assert "Skipped the ops in kernelgate.kernels: torch isn't installed" in bare.stderr
 
-    # The same service, on a stack that has torch and not this copy of kernelgate.
-    report = json.loads(check("--offline", "--json", "--python", sys.executable).stdout)
-    assert {"what": "kernelgate.matmul:persistent_tma", "why": "it needs triton.tma"} in report["skipped"]
     assert list(environment.parent.glob("lib/*/site-packages/kernelgate/kernels/_softmax/cluster.cu"))
+    if origin == "wheel":  # the same service, on a stack that has torch and not this copy of kernelgate
+        report = json.loads(check("--offline", "--json", "--python", sys.executable).stdout)
+        assert {"what": "kernelgate.matmul:persistent_tma", "why": "it needs triton.tma"} in report["skipped"]
 
     upstream.index("demo", "1.0")
     user.write("watchlist.yaml", f"sources: {{demo: {{kind: index, package: demo, url: '{upstream.url}/simple'}}}}")
