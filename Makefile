@@ -1,19 +1,23 @@
 PYTHON ?= python3
 RUN := .venv-run
 DEV := .venv
+# Three processes keep two cores busy, since many tests wait for a timer or a server.
+PYTEST := $(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/gpu
 
 # The tests start thousands of processes. Bytecode is made once, and only for what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-gpu bench clean
+.PHONY: run test test-all lint test-gpu bench clean
 
 # ARGS go to `kernelgate check`, as in: make run ARGS=--offline
 run: $(RUN)/.ready
 	$(RUN)/bin/kernelgate check $(ARGS)
 
-# Three processes keep two cores busy, since many tests wait for a timer or a server.
 test: $(DEV)/.ready
-	$(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(DEV)/.ready
+	$(PYTEST) $(ARGS)
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .

@@ -10,15 +10,19 @@ import pytest
 from helpers import ROOT, shared
 
 SCENARIOS = Path(__file__).with_name("fleet_scenarios.py")
+NAMES = re.findall(r"^def test_(\w+)", SCENARIOS.read_text(), re.MULTILINE)
+SLOW = ("both_sides_of", "a_job_gets_gpus", "ctrl_c", "the_service_checks")
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
+    names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     script, folder = shared("scripts/loopback-only"), tmp_path_factory.mktemp("ray")
     if (trial := subprocess.run([script, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"../shared/scripts/loopback-only can't make a network namespace here: {trial.stderr.strip()}")
     results = folder / "results.xml"
     options = ["-p", "no:cacheprovider", f"--basetemp={folder / 'tmp'}", f"--junitxml={results}", "--tb=short"]
+    options += ["-k", " or ".join(names)]
     ran = subprocess.run(
         [script, sys.executable, "-m", "pytest", SCENARIOS, *options], cwd=ROOT, capture_output=True, text=True
     )
@@ -26,7 +30,7 @@ def outcomes(tmp_path_factory):
     return list(ElementTree.parse(results).iter("testcase"))
 
 
-@pytest.mark.parametrize("name", re.findall(r"^def test_(\w+)", SCENARIOS.read_text(), re.MULTILINE))
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(SLOW)) for n in NAMES])
 def test_on_ray(outcomes, name):
     cases = [case for case in outcomes if case.get("name").partition("[")[0] == f"test_{name}"]
     faults = [part.text or part.get("message") for case in cases or outcomes for part in case]

@@ -42,7 +42,7 @@ def wheel(checkout, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_check_runs_once_installed(origin, checkout, wheel, environment, tmp_path, upstream):
     user = Project(tmp_path, CUDA_VISIBLE_DEVICES="", PYTHONPATH="")
     what = wheel if origin == "wheel" else f"git+file://{checkout}"

@@ -172,6 +172,7 @@ def test_a_second_check_flips_nothing_reruns_no_trial_and_mends_the_file(checked
     assert path.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_bench_shows_eligible_variants_and_flips_nothing(checked):
     project, _ = checked
     before = project.flags()
@@ -244,6 +245,7 @@ def test_unknown_keeps_earlier_evidence_and_a_lost_feature_is_a_regression(proje
     assert [flip["new"] for flip in project.json("check", "--again", MOOD="good")["flips"]] == [True]
 
 
+@pytest.mark.slow
 def test_evidence_is_retired_when_another_library_loads(project):
     project.write("watchlist.yaml", "features: {has.mean: {symbol: torch.mean}}")
     project.json("check")
@@ -294,6 +296,7 @@ def test_with_no_gpu_the_bundled_watchlist_turns_nothing_on(project):
     assert not any(flags.values())
 
 
+@pytest.mark.slow
 def test_the_example(project):
     script = ROOT / "examples/center.py"
     assert project.execute(sys.executable, script).stdout == "baseline\n"
@@ -301,6 +304,7 @@ def test_the_example(project):
     assert project.execute(sys.executable, script).stdout == "at_once\n"
 
 
+@pytest.mark.slow
 def test_the_digest_has_the_flips_and_the_benchmarks(checked):
     project, _ = checked
     project.run("bench", "fickle")

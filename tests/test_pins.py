@@ -27,6 +27,7 @@ OPS = """
 BUCKET = "x=cpu:float32[64x256]"
 
 
+@pytest.mark.slow
 def test_a_pin_survives_checks_until_an_edit_makes_its_variant_wrong(project):
     def chosen():
         return project.python("import mine, torch; print(mine.center.chosen(torch.ones(64, 256)))").stdout.strip()

@@ -172,6 +172,7 @@ def test_a_source_that_is_down_is_retried_without_the_others(user, upstream, mon
     assert len(user.server.asked) == asked
 
 
+@pytest.mark.slow
 def test_the_quarterly_job_tries_the_newest_stable_releases_together_and_reports(user, monkeypatch):
     for package in ("mine", "other", "shy", "young"):
         user.publish(package, "1.0")

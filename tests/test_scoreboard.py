@@ -75,6 +75,7 @@ WATCHLIST = """
 """
 
 
+@pytest.mark.slow
 def test_check_looks_inside_each_new_release_and_the_report_tells_of_it(project, index, upstream):
     project.write("watchlist.yaml", WATCHLIST)
     index.demo("1.0", "def old(): ...\ndef run(x): ...")

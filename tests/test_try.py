@@ -97,10 +97,12 @@ def test_when_an_api_is_removed_upstream_the_import_works_and_the_baseline_runs(
     assert user.in_venv(program, upgrade["python"]) == "baseline tiled\n"
 
 
+@pytest.mark.slow
 def test_a_stack_against_itself(user):
     assert "No change in 2 comparisons" in user.run("try", "--op", "scale").stdout
 
 
+@pytest.mark.slow
 def test_bisect_finds_where_an_op_slowed(user):
     found = user.json("bisect", "triton==1.0", "triton==2.0", "--op", "scale")
     assert (found["change"]["kind"], found["last_unchanged"], found["first"]) == ("slower", "1.1", "1.2")
@@ -172,6 +174,7 @@ def test_a_regression_exits_with_1_in_every_format(bare, form):
     assert bare.run("try", "triton==2.0", "--format", form, code=1).stdout.startswith(("## ", "<?xml"))
 
 
+@pytest.mark.slow
 def test_bisect_goes_through_nightlies_and_skips_those_that_will_not_install(bare):
     for day in range(1, 8):
         bare.publish("triton", f"2.0.dev{day}", "old = 1" * (day < 6), ["nowhere"] * (day in (4, 5)))
