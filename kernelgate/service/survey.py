@@ -33,8 +33,6 @@ def stacks(session: Session, runtime: Runtime) -> list[StackInfo]:
 
 def targets(session: Session, runtime: Runtime, asked: Sequence[str] = ()) -> list[Target]:
     """Each GPU stack that torch can use, or else the CPU's. `asked` names features beyond the watchlist's."""
-    if session.on_fleet:
-        return [target for found in session.each(lambda lane: targets(lane, lane.runtime, asked)) for target in found]
     found = [Target(session, stack, runtime, session.report) for stack in stacks(session, runtime)]
     gpus, cpu = [target for target in found if target.stack.gpu], found[-1]
     for target in gpus:
