@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +68,12 @@ def build(
         )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def read(path: Path) -> str:
+    """A source file, with each `#include "name.cuh"` replaced by that file from beside it."""
+    text = path.read_text(encoding="utf-8")
+    return re.sub(r'^#include "(\w+\.cuh)"$', lambda line: read(path.with_name(line[1])), text, flags=re.MULTILINE)
 
 
 def cached_cubin(source: str, arch: str, defines: Mapping[str, object]) -> bytes:

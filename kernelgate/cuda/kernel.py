@@ -48,7 +48,7 @@ def launch_attribute(name: str, member: str, value: int | Mapping[str, object]) 
 
 class Kernel:
     def __init__(self, cubin: bytes, name: str, device: int) -> None:
-        self.name, self._device = name, device
+        self.name, self._device, self._shared_allowed = name, device, 0
         torch.cuda.init()
         self._context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, device))
         with self.current():
@@ -56,14 +56,22 @@ class Kernel:
 
     @classmethod
     def from_file(cls, path: Path, name: str, device: int, defines: Mapping[str, object]) -> "Kernel":
-        return cls(compiler.cached_cubin(path.read_text(encoding="utf-8"), arch(device), defines), name, device)
+        return cls(compiler.cached_cubin(compiler.read(path), arch(device), defines), name, device)
 
-    def launch(self, blocks: int, threads: int, *args: Any, cluster: int = 0) -> None:
-        """Queue the kernel on torch's current stream for its GPU. An argument is a tensor or a ctypes value."""
+    def launch(
+        self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
+    ) -> None:
+        """Queue the kernel on torch's current stream for its GPU. An argument is a tensor or a ctypes value.
+
+        `shared` is bytes of dynamic shared memory. An `early` kernel may start before the one ahead of it has ended,
+        and must run `griddepcontrol.wait` before it touches memory.
+        """
+        if shared > self._shared_allowed:
+            self._allow_shared(shared)
         values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         # torch.cuda.current_stream() gives the same handle, but takes as long as the launch.
-        config = _config(blocks, threads, cluster, torch._C._cuda_getCurrentRawStream(self._device))
+        config = _config(blocks, threads, cluster, torch._C._cuda_getCurrentRawStream(self._device), shared, early)
         # The thread's context may be another GPU's, or none yet.
         call(driver.cuCtxPushCurrent, self._context)
         try:
@@ -93,7 +101,8 @@ class Kernel:
             "shared_bytes": _Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
         }
         with self.current():
-            return {name: call(driver.cuFuncGetAttribute, key, self._function) for name, key in attributes.items()}
+            found = {name: call(driver.cuFuncGetAttribute, key, self._function) for name, key in attributes.items()}
+        return found | {"shared_bytes": found["shared_bytes"] + self._shared_allowed}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -104,16 +113,29 @@ class Kernel:
         finally:
             driver.cuCtxPopCurrent()
 
+    def _allow_shared(self, size: int) -> None:
+        limit = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
+        if size > limit:
+            raise RuntimeError(f"{self.name} needs {size} B of shared memory, and the GPU has {limit}")
+        with self.current():
+            attribute = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(driver.cuFuncSetAttribute, self._function, attribute, size)
+        self._shared_allowed = size
+
 
 @functools.lru_cache(maxsize=1024)
-def _config(blocks: int, threads: int, cluster: int, stream: int) -> Any:
+def _config(blocks: int, threads: int, cluster: int, stream: int, shared: int = 0, early: bool = False) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.hStream = driver.CUstream(stream)
+    config.hStream, config.sharedMemBytes = driver.CUstream(stream), shared
+    attributes = []
     if cluster:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
-        config.attrs, config.numAttrs = [attribute], 1
+        attributes.append(launch_attribute("CLUSTER_DIMENSION", "clusterDim", {"x": cluster, "y": 1, "z": 1}))
+    if early:
+        attributes.append(
+            launch_attribute("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed", 1)
+        )
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
