@@ -29,7 +29,7 @@ def key_maker(torch: Any, function: Callable[..., Any]) -> Callable[..., Key]:
 
     def container(value: Any) -> Key:
         kind = type(value)
-        if kind is tuple or kind is list:
+        if kind is tuple or kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
             return kind, *map(argument, value)
         if kind is dict:
             return kind, *value, *map(argument, value.values())
