@@ -1,6 +1,7 @@
 """TMA descriptors, to pass to a kernel by value. Shapes are in torch's order, outermost first."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,15 +25,28 @@ def tiled(
 
     It calls the driver itself because cuda-bindings takes only the enumerators that it was built with.
     """
-    rank = len(shape)
     strides = [stride * tensor.element_size() for stride in tensor.stride()[:-1]]
+    return encode(tensor.data_ptr(), dtype, shape, strides, tile, swizzle, promotion)
+
+
+def encode(
+    address: int,
+    dtype: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    tile: Sequence[int],
+    swizzle: int,
+    promotion: int,
+) -> Any:
+    """`strides` are in bytes, and leave out the last dimension's. The thread must have a current context."""
+    rank = len(shape)
     space = ctypes.create_string_buffer(2 * _BYTES)
     descriptor = (ctypes.c_char * _BYTES).from_buffer(space, -ctypes.addressof(space) % _BYTES)
-    code = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+    code = _driver().cuTensorMapEncodeTiled(
         descriptor,
         dtype,
         rank,
-        ctypes.c_void_p(tensor.data_ptr()),
+        ctypes.c_void_p(address),
         (ctypes.c_uint64 * rank)(*reversed(shape)),
         (ctypes.c_uint64 * rank)(*reversed(strides)),
         (ctypes.c_uint32 * rank)(*reversed(tile)),
@@ -45,3 +59,8 @@ def tiled(
     if code:
         raise DriverError("cuTensorMapEncodeTiled", code)
     return descriptor
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
