@@ -1,0 +1,169 @@
+"""The product with a packed weight: the op, its buckets and cases, and its variants."""
+
+import itertools
+from typing import Any
+
+import torch
+
+import kernelgate
+from kernelgate.kernels._launch import needs_grad
+from kernelgate.kernels._linear import launchers
+from kernelgate.kernels._linear.operands import autocast, autocasting, cannot_multiply, pack, rounded
+from kernelgate.kernels._quantize import Quantized, dequantize, quantize
+from kernelgate.kernels._quantize.formats import FORMATS
+
+Bias = torch.Tensor | None
+
+_DTYPES = (torch.bfloat16, torch.float16)
+# A fused kernel decodes the weight again for each group of rows. Past this many, decoding it once is cheaper.
+FEW_ROWS = 64
+
+
+def _is_few(x: torch.Tensor) -> bool:
+    return x.numel() <= FEW_ROWS * x.shape[-1]
+
+
+def _is_even(weight: Quantized) -> bool:
+    """Whether there is a whole tile of features, and each one's weights and scales start on a boundary."""
+    return weight.cols % 128 == 0 and weight.data.shape[0] >= 16
+
+
+def _size_class(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> str:
+    if cannot_multiply(x, weight, bias) is not None:
+        return "invalid"
+    if _is_few(x):
+        return f"few rows, {FORMATS[weight.format].bits} bits" + ("" if _is_even(weight) else ", ragged")
+    return f"many rows in {weight.format}" if quantize_input else "many rows"
+
+
+def _inputs(
+    device: torch.device,
+    rows: int,
+    features: int,
+    cols: int,
+    format: str,
+    dtype: str,
+    bias: bool = True,
+    quantize_input: bool = False,
+    tensor_scale: bool = True,
+    spread: int = 0,
+) -> tuple[torch.Tensor, Quantized, Bias, bool]:
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device, dtype=getattr(torch, dtype))
+
+    weight = random(features, cols) / 32
+    if spread:  # features whose sizes differ by up to 2^spread either way
+        weight *= 2.0 ** torch.randint(-spread, spread + 1, (features, 1), device=device)
+    packed = pack(weight, format) if tensor_scale else quantize(weight, format)
+    return random(rows, cols), packed, random(features) if bias else None, quantize_input
+
+
+def _cases(shape: tuple[int, int, int], formats: tuple[str, ...], **choices: tuple[Any, ...]) -> list[dict[str, Any]]:
+    sizes = dict(zip(("rows", "features", "cols"), shape, strict=True))
+    choices = {"format": formats, "dtype": ("bfloat16", "float16"), **choices}
+    return [sizes | dict(zip(choices, chosen, strict=True)) for chosen in itertools.product(*choices.values())]
+
+
+def _bytes(rows: int, features: int, cols: int, format: str, **_: Any) -> int:
+    form = FORMATS[format]
+    return features * form.blocks(cols) * (form.block_bytes + 1) + 2 * rows * (features + cols)
+
+
+@kernelgate.op(
+    cases=[
+        *_cases((16, 4096, 4096), ("mxfp4", "nvfp4", "mxfp6_e2m3"), bias=(False, True)),
+        *_cases((2048, 4096, 4096), ("mxfp4", "nvfp4"), bias=(False, True), quantize_input=(True,)),
+    ],
+    edge_cases=[
+        *_cases((19, 50, 4480), ("mxfp4", "mxfp6_e3m2"), spread=(9,)),
+        *_cases((1, 50, 384), ("nvfp4",), tensor_scale=(False,)),
+    ],
+    inputs=_inputs,
+    bucket=_size_class,
+    flops=lambda rows, features, cols, **_: 2 * rows * features * cols,
+    bytes=_bytes,
+)
+def quantized_linear(
+    x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False
+) -> torch.Tensor:
+    """`F.linear` with the matrix that `weight` stands for. `quantize_input` first rounds x to the weight's format."""
+    if autocasting(x):
+        x, bias = autocast(x, bias)
+    if (error := cannot_multiply(x, weight, bias)) is not None:
+        raise error
+    if quantize_input:
+        x = rounded(x, weight.format)
+    return torch.nn.functional.linear(x, dequantize(weight, x.dtype), bias)
+
+
+def _fits(x: torch.Tensor, weight: Quantized, bias: Bias) -> bool:
+    return (
+        cannot_multiply(x, weight, bias) is None
+        and x.is_cuda
+        and x.dtype in _DTYPES
+        and x.numel() > 0
+        and 0 < weight.data.shape[0] < 2**30
+        and weight.cols < 2**30
+        and not autocasting(x)
+        and not needs_grad(x)
+        and not (bias is not None and needs_grad(bias))
+    )
+
+
+def _fits_streaming(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return _fits(x, weight, bias) and _is_few(x) and _is_even(weight)
+
+
+def _fits_converting(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return _fits_streaming(x, weight, bias) and x.dtype == torch.float16  # which is all that the instructions give
+
+
+def _fits_tiled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return _fits(x, weight, bias) and (_is_few(x) or not quantize_input)
+
+
+def _fits_block_scaled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return quantize_input and _fits(x, weight, bias) and weight.format == "mxfp4"
+
+
+def _fits_scaled_mm(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return (
+        quantize_input
+        and _fits(x, weight, bias)
+        and weight.format == "nvfp4"
+        and weight.cols % 32 == 0
+        and weight.data.shape[0] % 16 == 0
+    )
+
+
+_STREAMING_NEEDS = ["mma.wmma", "memory.cp_async"]
+
+
+@quantized_linear.variant("streaming", requires=_STREAMING_NEEDS, accepts=_fits_streaming, packages=["cuda-bindings"])
+def streaming(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.streaming(rounded(x, weight.format) if quantize_input else x, weight, bias)
+
+
+@quantized_linear.variant(
+    "streaming_cvt",
+    requires=[*_STREAMING_NEEDS, "dtype.fp4", "dtype.fp6"],
+    accepts=_fits_converting,
+    packages=["cuda-bindings"],
+)
+def streaming_cvt(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.streaming_cvt(rounded(x, weight.format) if quantize_input else x, weight, bias)
+
+
+@quantized_linear.variant("tiled", requires=["triton.kernel"], accepts=_fits_tiled)
+def tiled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.tiled(rounded(x, weight.format) if quantize_input else x, weight, bias)
+
+
+@quantized_linear.variant("block_scaled", requires=["triton.dot_scaled_fp4"], accepts=_fits_block_scaled)
+def block_scaled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.block_scaled(x, weight, bias)
+
+
+@quantized_linear.variant("scaled_mm", requires=["torch.fp4_matmul"], accepts=_fits_scaled_mm)
+def scaled_mm(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.scaled_mm(x, weight, bias)
