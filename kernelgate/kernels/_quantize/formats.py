@@ -66,6 +66,15 @@ class Quantized(NamedTuple):
 torch.serialization.add_safe_globals([Quantized])
 
 
+def allocate(x: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for x's data and scales."""
+    form = FORMATS[format]
+    *rows, cols = x.shape
+    blocks = form.blocks(cols)
+    data = x.new_empty((*rows, blocks * form.block_bytes), dtype=torch.uint8)
+    return data, data.new_empty((*rows, blocks))
+
+
 def cannot_quantize(x: torch.Tensor, format: str, tensor_scale: torch.Tensor | None) -> Exception | None:
     """Returned and not raised, so that a variant can decline the call and leave the error to the baseline."""
     if not isinstance(x, torch.Tensor) or x.dtype not in DTYPES:

@@ -27,7 +27,7 @@ def quantize(x: torch.Tensor, format: str, tensor_scale: torch.Tensor | None) ->
 
 def dequantize(q: Quantized, dtype: torch.dtype) -> torch.Tensor:
     form = FORMATS[q.format]
-    values = _decode(_unpack(q.data, form), form).unflatten(-1, (q.scales.shape[-1], form.block))
+    values: torch.Tensor = _decode(_unpack(q.data, form), form).unflatten(-1, (q.scales.shape[-1], form.block))
     values = values * scale_values(q.scales, q.format, q.tensor_scale).unsqueeze(-1)
     return values.flatten(-2)[..., : q.cols].to(dtype).contiguous()
 
