@@ -113,6 +113,12 @@ def test_each_failure_is_named_and_costs_one_result(checked):
     assert "Segmentation fault" in next(row["output"] for row in entry["checks"] if row["variant"] == "crash")
 
 
+def test_the_failed_variants_are_published_even_where_nothing_won(checked):
+    project, _ = checked
+    program = "import mine; print(mine.hopeless.allowed(list(mine.hopeless.variants), 'cpu'))"
+    assert project.python(program).stdout == "['same']\n"
+
+
 def test_the_report_says_what_is_new_and_what_was_gained(checked):
     _, report = checked
     assert [(event["source"], event["version"]) for event in report["releases"]] == [("demo", "1.1")]

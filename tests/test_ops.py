@@ -221,3 +221,36 @@ def test_a_variant_reads_a_call_as_the_baseline_does():
             assert [int(result[0, 0]) for result in results] == [2, 2, 4, 6, 3]
             with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
                 shift(by=2)
+
+
+def test_a_variant_that_is_asked_for_runs_unless_it_failed_or_a_feature_is_off():
+    op = make()
+    op.variant("two_parts", requires=["f", "g"], asked=lambda x, step=0: step == 7)(lambda x, step=0: x + 2)
+    op.variant("portable", requires=["f"], asked=lambda x, step=0: step == 7)(lambda x, step=0: x + 1)
+
+    def asked(flags, failed=()):
+        write_flags({op.name: {}, **flags}, {op.name: {"failed": list(failed)}})
+        kernelgate.reload()
+        assert op.chosen(X) == "baseline"
+        return op.chosen(X, 7)
+
+    assert asked({}) == asked({"f": True}) == asked({"f": True, "g": False}) == "portable"
+    assert asked({"f": False}) == asked({"f": True, "g": True}, ["two_parts", "portable"]) == "baseline"
+    assert asked({"f": True, "g": True}, ["two_parts"]) == "portable"
+    with_a_failure = kernelgate.digest()
+    assert asked({"f": True, "g": True}) == "two_parts" and kernelgate.digest() != with_a_failure
+    assert torch.equal(torch.compile(op, fullgraph=True, backend="eager")(X, 7), X + 2)
+    for settings, name in (({"all": False}, "baseline"), ({"g": False}, "portable"), ({op.name: "one"}, "one")):
+        with kernelgate.override(settings):
+            assert op.chosen(X, 7) == name
+
+
+def test_an_op_may_leave_layouts_or_a_parameter_out_of_its_buckets():
+    op = make(any_layout=True)
+    assert op.bucket(torch.zeros(6001)[1:].view(100, 60).T) == BUCKET != op.bucket(X.clone().requires_grad_())
+    op = make(bucket=lambda x, step=0: "all", unbucketed=["step"])
+    assert op.bucket(X, X) == op.bucket(X) == "x=cpu:float32 | all"
+    with pytest.raises(ValueError, match="unbucketed needs a bucket function"):
+        make(unbucketed=["step"])
+    with pytest.raises(ValueError, match="unbucketed names 'stop', which is no parameter"):
+        make(bucket=len, unbucketed=["stop"])

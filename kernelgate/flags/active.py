@@ -42,13 +42,16 @@ def why_off(name: str, device: object) -> Off | None:
 def _choices(stack: StackTable | None) -> dict[str, object]:
     flags = stack.found.entry["flags"] if stack else {}
     ops = {name: value for name, value in flags.items() if isinstance(value, dict)}
-    rankings, forced = {}, {}
+    rankings, forced, failed = {}, {}, {}
     for op, winners in ops.items():
         setting = lookup.overridden(op, overrides.short_name(op))
         if isinstance(setting, str):
             forced[op] = setting
-        elif setting is not False and winners and stack and not stack.changed(op):
-            rankings[op] = {bucket: [name, *stack.fallbacks(op).get(bucket, [])] for bucket, name in winners.items()}
+        elif setting is not False and stack:
+            if winners and not stack.changed(op):
+                rankings[op] = {key: [name, *stack.fallbacks(op).get(key, [])] for key, name in winners.items()}
+            if stack.failed(op):
+                failed[op] = stack.failed(op)
 
     # An override may name what the file doesn't: a feature, an op that was never checked, or a pattern.
     named = {key for layer in lookup.layers() for key in layer} - {*ops, *map(overrides.short_name, ops)}
@@ -62,7 +65,8 @@ def _choices(stack: StackTable | None) -> dict[str, object]:
     # Only an override that says off stops a forced variant, or makes an exception to a pattern that says on.
     open_ended = forced or any("*" in name for name in on)
     held_off = [name for name, setting in settings.items() if setting is False and open_ended]
-    return {"on": sorted(on), "rankings": rankings, "forced": forced, "held_off": sorted(held_off)}
+    found = {"on": sorted(on), "rankings": rankings, "forced": forced, "held_off": sorted(held_off)}
+    return found | ({"failed": failed} if failed else {})
 
 
 def _why_off_on(stack: StackTable, name: str) -> Off | None:

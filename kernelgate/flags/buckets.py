@@ -12,13 +12,15 @@ Facts = tuple[Any, ...]
 ALIGNMENT = 16  # bytes: the widest vector access, and what TMA asks for
 
 
-def describe(torch: Any, arguments: Iterable[tuple[str, Any]], size_class: tuple[Any] | None) -> tuple[Facts, Any]:
+def describe(
+    torch: Any, arguments: Iterable[tuple[str, Any]], size_class: tuple[Any] | None, by_layout: bool
+) -> tuple[Facts, Any]:
     """The facts that make up the bucket, and the call's device. An op's own class replaces sizes and scalars."""
     tensors: list[Any] = []
     facts = []
     for name, value in arguments:
         before = len(tensors)
-        fact = _value(torch, value, size_class is None, tensors)
+        fact = _value(torch, value, size_class is None, by_layout, tensors)
         if size_class is None or len(tensors) > before:
             facts.append((name, fact))
     device = None
@@ -30,7 +32,7 @@ def describe(torch: Any, arguments: Iterable[tuple[str, Any]], size_class: tuple
         modes.append("autocast")
     if tensors and torch.autograd.forward_ad._current_level >= 0:
         modes.append("forward_ad")
-    own = None if size_class is None else _value(torch, size_class[0], True, [])
+    own = None if size_class is None else _value(torch, size_class[0], True, by_layout, [])
     return (tuple(facts), own, tuple(modes)), device
 
 
@@ -40,14 +42,14 @@ def label(facts: Facts) -> str:
     return text if own is None else f"{text} | {_text(own)}"
 
 
-def _value(torch: Any, value: Any, detailed: bool, tensors: list[Any]) -> Facts:
+def _value(torch: Any, value: Any, detailed: bool, by_layout: bool, tensors: list[Any]) -> Facts:
     if torch is not None and isinstance(value, torch.Tensor):
         tensors.append(value)
-        return _tensor(torch, value, detailed)
+        return _tensor(torch, value, detailed, by_layout)
     if isinstance(value, (list, tuple)):
-        return ("list", tuple([_value(torch, item, detailed, tensors) for item in value]))
+        return ("list", tuple([_value(torch, item, detailed, by_layout, tensors) for item in value]))
     if isinstance(value, dict):
-        return ("dict", tuple([(key, _value(torch, value[key], detailed, tensors)) for key in value]))
+        return ("dict", tuple([(key, _value(torch, value[key], detailed, by_layout, tensors)) for key in value]))
     if not detailed:
         return ("scalar", "_")
     if isinstance(value, (bool, int, float)):
@@ -61,16 +63,16 @@ def _value(torch: Any, value: Any, detailed: bool, tensors: list[Any]) -> Facts:
     return ("scalar", "<" + type(value).__name__ + ">")
 
 
-def _tensor(torch: Any, tensor: Any, detailed: bool) -> Facts:
+def _tensor(torch: Any, tensor: Any, detailed: bool, by_layout: bool) -> Facts:
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         return ("scalar", "<" + type(tensor).__name__ + ">")
     if tensor.layout != torch.strided or tensor.is_nested:
         return ("scalar", "<not strided>")
-    tags = [] if tensor.is_contiguous() else _layout(tensor)
+    tags = _layout(tensor) if by_layout and not tensor.is_contiguous() else []
     # A traced tensor has no address. Inductor aligns a graph's inputs.
     if not torch.compiler.is_dynamo_compiling():
         try:
-            if tensor.data_ptr() % ALIGNMENT:
+            if tensor.data_ptr() % ALIGNMENT and by_layout:
                 tags.append("unaligned")
         except RuntimeError:  # inside vmap and its kin
             tags.append("transformed")

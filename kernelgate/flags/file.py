@@ -17,6 +17,7 @@ class Basis(TypedDict, total=False):
     files: list[str]
     digest: str
     fallbacks: dict[str, list[str]]
+    failed: list[str]
 
 
 class StackFlags(TypedDict):
@@ -73,6 +74,7 @@ def _is_basis(basis: Any) -> bool:
         isinstance(basis, dict)
         and _mapping_of(basis.get("packages", {}), lambda version: version is None or _is_text(version))
         and _is_texts(basis.get("files", []))
+        and _is_texts(basis.get("failed", []))
         and _mapping_of(basis.get("fallbacks", {}), _is_texts)
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from _thread import RLock  # threading's own, without its import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -111,15 +111,8 @@ def digest(device: object = None) -> str:
 def ranking(op: Op[..., Any], bucket: str, device: object) -> list[str]:
     """The variants that may run for a bucket, best first."""
     with state.lock:
-        short = overrides.short_name(op.name)
-        setting = overridden(op.name, short)
-        if setting is False:
-            return []
-        if isinstance(setting, str):
-            if problem := _cannot_force(op.name if overridden(op.name) == setting else short, setting):
-                warn(f"KERNELGATE_OVERRIDE: {problem}", topic=op.name)
-                return []
-            return [] if any(overridden(feature) is False for feature in op.variants[setting].requires) else [setting]
+        if (forced := _forced(op)) is not None:
+            return forced
         stacks, _ = stacks_at(device)
         names = stacks[0].ranking(op.name, bucket) if len(stacks) == 1 else []
         return [
@@ -127,6 +120,30 @@ def ranking(op: Op[..., Any], bucket: str, device: object) -> list[str]:
             for name in names
             if name in op.variants and all(_enabled(feature, device)[0] for feature in op.variants[name].requires)
         ]
+
+
+def allowed(op: Op[..., Any], names: Sequence[str], device: object) -> list[str]:
+    """As `Op.allowed`. Where nothing is known yet, the variant that needs least comes first."""
+
+    def risk(name: str) -> tuple[int, int]:
+        needs = op.variants[name].requires
+        return sum(not _enabled(feature, device)[0] for feature in needs), -len(needs)
+
+    with state.lock:
+        if (forced := _forced(op)) is not None:
+            return forced
+        failed = {name for stack in stacks_at(device)[0] for name in stack.failed(op.name)}
+        sound = (name for name in names if name not in failed)
+        return sorted((n for n in sound if not any(refused(f, device) for f in op.variants[n].requires)), key=risk)
+
+
+@constant_when_compiled
+def refused(feature: str, device: object) -> bool:
+    """Whether a feature is known to be off. One that was never probed is neither enabled nor refused."""
+    with state.lock:
+        if (setting := overridden(feature)) is not None:
+            return setting is not True
+        return any(stack.found.entry["flags"].get(feature) is False for stack in stacks_at(device)[0])
 
 
 def forget() -> None:
@@ -140,6 +157,18 @@ def warn(message: str, topic: str) -> None:
     if topic not in state.warned:
         state.warned.add(topic)
         warnings.warn_explicit(message, FlagsWarning, "kernelgate", 0)  # no line of the caller's is to blame
+
+
+def _forced(op: Op[..., Any]) -> list[str] | None:
+    """The variants that overrides leave, if they have a say."""
+    short = overrides.short_name(op.name)
+    setting = overridden(op.name, short)
+    if not isinstance(setting, str):
+        return [] if setting is False else None
+    if problem := _cannot_force(op.name if overridden(op.name) == setting else short, setting):
+        warn(f"KERNELGATE_OVERRIDE: {problem}", topic=op.name)
+        return []
+    return [] if any(overridden(feature) is False for feature in op.variants[setting].requires) else [setting]
 
 
 def _enabled(name: str, device: object) -> tuple[bool, bool]:

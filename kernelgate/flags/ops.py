@@ -24,6 +24,7 @@ class Variant(NamedTuple):
     accepts: Callable[..., bool] | None
     packages: tuple[str, ...]
     call: Callable[..., Any]  # the function, taking its arguments as the baseline does
+    asked: Callable[..., bool] | None = None
 
 
 class Spec(NamedTuple):
@@ -41,6 +42,8 @@ class Spec(NamedTuple):
     bytes: Callable[..., float] | None
     packages: tuple[str, ...]
     fill: Callable[..., Any] | None
+    unbucketed: tuple[str, ...]
+    any_layout: bool
 
 
 class Op(Generic[P, R]):
@@ -64,6 +67,8 @@ class Op(Generic[P, R]):
                 raise ValueError(
                     f"{self.name}: mutates names {name!r}, but the parameters are {', '.join(self._named)}"
                 )
+        if strangers := [name for name in spec.unbucketed if name not in self._named]:
+            raise ValueError(f"{self.name}: unbucketed names {strangers[0]!r}, which is no parameter")
         written = [self.positional[key] if isinstance(key, int) else key for key in spec.mutates]
         written += [p.name for p in parameters if p.name == "out" and (p.default is None or p.kind == p.KEYWORD_ONLY)]
         self.written = tuple(dict.fromkeys(written))
@@ -86,12 +91,14 @@ class Op(Generic[P, R]):
         requires: Sequence[str] = (),
         accepts: Callable[..., bool] | None = None,
         packages: Sequence[str] = (),
+        asked: Callable[..., bool] | None = None,
     ) -> Callable[[F], F]:
         """Register another way to compute the op, with the baseline's signature.
 
         `requires` names the features that it needs. `accepts` takes the op's arguments and says whether the variant
         can handle them; its answer is remembered, so it may depend on a tensor's metadata but not on its values.
         `packages` names other distributions that it uses: a new version of one brings a new trial.
+        `asked` takes the op's arguments and says whether the caller wants this variant, won or not: see `allowed`.
         """
         if not isinstance(name, str):
             raise TypeError(f'{self.name}: a variant needs a name, as in @{self.baseline.__name__}.variant("fused")')
@@ -105,7 +112,7 @@ class Op(Generic[P, R]):
                 raise ValueError(f"{self.name} already has a variant named {name!r}")
             call = signatures.conformed(function, self.baseline)
             with lookup.state.lock:
-                self.variants[name] = Variant(function, _names(requires), accepts, _names(packages), call)
+                self.variants[name] = Variant(function, _names(requires), accepts, _names(packages), call, asked)
                 lookup.forget()
             return function
 
@@ -117,6 +124,13 @@ class Op(Generic[P, R]):
         if torch is not None and torch.compiler.is_dynamo_compiling():
             return self._choose(args, kwargs)
         return self._choose_or_baseline(args, kwargs)
+
+    def allowed(self, names: Sequence[str], device: object) -> list[str]:
+        """Those of these variants that may run at `device` without having won, the best supported first.
+
+        That leaves out any that failed its check there, or needs a feature that is off. An override has the last word.
+        """
+        return _allowed(self.name, " ".join(names), device).split()
 
     def function(self, name: str) -> Callable[..., R]:
         return self.baseline if name == BASELINE else self.variants[name].call
@@ -134,10 +148,11 @@ class Op(Generic[P, R]):
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[buckets.Facts, Any]:
         given = {**self._defaults, **self.named(args, kwargs)}  # f(x), f(x=x) and f(x, dim=-1) share a bucket
-        names = [name for name in self._named if name in given]
+        names = [name for name in self._named if name in given and name not in self.spec.unbucketed]
         names += sorted([name for name in given if name not in self._named])
         size_class = None if self.spec.bucket is None else (self.spec.bucket(*args, **kwargs),)
-        return buckets.describe(modules.get("torch"), [(name, given[name]) for name in names], size_class)
+        arguments = [(name, given[name]) for name in names]
+        return buckets.describe(modules.get("torch"), arguments, size_class, not self.spec.any_layout)
 
     def __reduce__(self) -> str:
         return self.baseline.__qualname__
@@ -162,7 +177,8 @@ class Op(Generic[P, R]):
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         facts, device = self.describe(args, kwargs)
-        for name in _ranking(self.name, facts, device).split():
+        asked = [name for name, variant in self.variants.items() if variant.asked and variant.asked(*args, **kwargs)]
+        for name in [*(self.allowed(asked, device) if asked else []), *_ranking(self.name, facts, device).split()]:
             if name in self.variants:
                 accepts = self.variants[name].accepts
                 if accepts is None or accepts(*args, **kwargs):
@@ -194,6 +210,8 @@ def op(
     bytes: Callable[..., float] | None = None,
     packages: Sequence[str] = (),
     fill: Callable[..., Any] | None = None,
+    unbucketed: Sequence[str] = (),
+    any_layout: bool = False,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make a function the baseline of an op, which `kernelgate check` trials against its variants.
 
@@ -208,12 +226,16 @@ def op(
     flops, bytes: `flops(**case)` is the work in one call, for rates in benchmarks.
     packages: other distributions that the op uses: a new version of one brings new trials.
     fill: takes the arguments rebuilt from a recorded call, and writes valid values into them; False skips the call.
+    unbucketed: tensor parameters that `bucket` alone answers for, so calls with and without one can share evidence.
+    any_layout: strides and alignment don't divide buckets, as they change no variant's standing. Give them edge cases.
     """
     for label, given in (("cases", cases), ("edge_cases", edge_cases)):
         if isinstance(given, Mapping) or not all(isinstance(case, Mapping) for case in given):
             raise TypeError(f'{label} is a list of dicts, such as [{{"rows": 4096}}]')
     if not cases:
         raise ValueError("an op needs at least one case to be trialled on")
+    if unbucketed and bucket is None:
+        raise ValueError("unbucketed needs a bucket function, which answers for those parameters")
     if tolerance is not None and (not isinstance(tolerance, int | float) or not tolerance >= 0):
         raise ValueError(f"tolerance is one number, zero or more, not {tolerance!r}")
     spec = Spec(
@@ -229,6 +251,8 @@ def op(
         bytes=bytes,
         packages=_names(packages),
         fill=fill,
+        unbucketed=_names(unbucketed),
+        any_layout=any_layout,
     )
 
     def register(baseline: Callable[P, R]) -> Op[P, R]:
@@ -253,6 +277,11 @@ def op(
 @lookup.constant_when_compiled
 def _ranking(op_name: str, facts: buckets.Facts, device: object) -> str:
     return " ".join(lookup.ranking(lookup.registry[op_name], buckets.label(facts), device))
+
+
+@lookup.constant_when_compiled
+def _allowed(op_name: str, names: str, device: object) -> str:
+    return " ".join(lookup.allowed(lookup.registry[op_name], names.split(), device))
 
 
 def _is_recording() -> bool:

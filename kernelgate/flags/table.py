@@ -39,6 +39,10 @@ class StackTable:
     def fallbacks(self, op: str) -> dict[str, list[str]]:
         return self.found.entry["basis"].get(op, {}).get("fallbacks", {})
 
+    def failed(self, op: str) -> list[str]:
+        """The variants that were wrong, crashed or hung. That stands, stale or not, until a check clears them."""
+        return self.found.entry["basis"].get(op, {}).get("failed", [])
+
     def changed(self, name: str) -> str:
         """What makes a flag stale, if anything does. Only a lookup settles that for good, and warns."""
         if name in self._changed:

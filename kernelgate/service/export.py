@@ -43,7 +43,7 @@ def entry(db: orm.Session, stack_id: str) -> file.StackFlags:
     return file.StackFlags(
         description=db.scalars(select(StackRow.description).filter_by(id=stack_id)).one(),
         flags={flag.name: flag.value for flag in flags},
-        basis={flag.name: flag.basis for flag in flags if flag.value and any(flag.basis.values())},
+        basis={flag.name: flag.basis for flag in flags if flag.has_basis},
         reasons=_reasons(store, flags),
     )
 

@@ -162,7 +162,7 @@ def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Js
     spec, variants = op.spec, op.variants.values()
     functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare, spec.fill]
     files = closure.of_functions(
-        [*functions, *(f for variant in variants for f in (variant.function, variant.accepts))]
+        [*functions, *(f for variant in variants for f in (variant.function, variant.accepts, variant.asked))]
     )
     named = {*spec.packages}
     for variant in variants:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -35,9 +35,16 @@ class Flag(NamedTuple):
         return cls(feature.name, feature.version, on, file.Basis(packages=feature.packages))
 
     @classmethod
-    def of_op(cls, op: OpInfo, rankings: Mapping[str, list[str]]) -> "Flag":
+    def of_op(cls, op: OpInfo, rankings: Mapping[str, list[str]], failed: Collection[str] = ()) -> "Flag":
         basis = file.Basis(packages=op.packages, files=op.files, digest=op.digest)
+        if barred := [variant.name for variant in op.variants if variant.name in failed]:
+            basis["failed"] = barred
         return cls(op.name, op.version, {}, basis).ranked(rankings)
+
+    @property
+    def has_basis(self) -> bool:
+        """Whether a lookup has any use for it."""
+        return bool(self.value and any(self.basis.values())) or "failed" in self.basis
 
     @property
     def rankings(self) -> dict[str, list[str]]:
@@ -223,7 +230,7 @@ class FlagStore:
         entry = file.StackFlags(
             description=self.db.get_one(StackRow, self.stack_id).description,
             flags={name: flag.value for name, flag in flags.items()},
-            basis={name: flag.basis for name, flag in flags.items() if flag.value and any(flag.basis.values())},
+            basis={name: flag.basis for name, flag in flags.items() if flag.has_basis},
         )
         return file.dumps({prepared.plain_id(self.stack_id): entry})
 
