@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelgate.service.errors import Unfinished
-from kernelgate.service.executors import Job
+from kernelgate.service.executors import Job, side_by_side
 from kernelgate.service.executors.local import LocalExecutor
 
 
@@ -58,6 +58,57 @@ def test_a_crash_or_hang_loses_one_result(run):
 
 def test_after_a_failure_the_rest_of_its_group_is_dropped(run):
     assert [result.status for result in run("", "1 / 0", "", group="variant")] == ["done", "crashed"]
+
+
+@pytest.fixture
+def run_together(project, monkeypatch):
+    """Each keyword is a group of programs, which can leave marks and wait for each other's."""
+    monkeypatch.setattr(side_by_side, "room", lambda gpu: 2)
+    project.write(
+        "marks.py",
+        """
+        import os, pathlib, time
+        def at(name):
+            return pathlib.Path(__file__).with_name(name)
+        def leave(name):
+            at(name + ".new").write_text(str(os.getpid()))
+            at(name + ".new").rename(at(name))
+        def wait(name):
+            while not at(name).exists():
+                time.sleep(0.02)
+        """,
+    )
+
+    def start(**groups):
+        tasks = []
+        for group, programs in groups.items():
+            for number, program in enumerate(programs):
+                project.write(f"{group}{number}.py", f"from marks import *\n{program}")
+                tasks.append({"kind": "module", "module": f"{group}{number}", "group": group})
+        job = Job(tasks, None, 60, path=[str(project.folder)], untimed=True)
+        return LocalExecutor(sys.executable, project.folder).run(job)
+
+    return start
+
+
+def test_untimed_groups_run_side_by_side_and_what_found_no_memory_is_asked_again(run_together):
+    answers = run_together(
+        a=["leave('a'); wait('b')", "os.abort()", "leave('never')"],
+        b=["leave('b'); wait('a')"],
+        c=["if not at('c').exists(): leave('c'); raise MemoryError", ""],
+    )
+    statuses = [(task["module"], result.status) for task, result in answers]
+    assert sorted(statuses) == [("a0", "done"), ("a1", "crashed"), ("b0", "done"), ("c0", "done"), ("c1", "done")]
+    assert statuses[-1][0] == "c0"
+
+
+def test_giving_up_on_groups_that_run_side_by_side_stops_them_all(run_together, project):
+    answers = run_together(
+        a=["leave('a'); wait('never')"], b=["leave('b'); wait('a')", "wait('never')"], c=["leave('c')"]
+    )
+    assert next(answers)[0]["module"] == "b0"
+    answers.close()
+    assert all(ends((project.folder / name).read_text()) for name in "ab") and not (project.folder / "c").exists()
 
 
 def test_what_a_child_leaves_behind_is_stopped(run, project):

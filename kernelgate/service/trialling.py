@@ -80,7 +80,7 @@ class Trials:
     def flip(self) -> None:
         for name, decision in self.decisions().items():
             was = next((flag.value for flag in self.target.flags.all() if flag.name == name), {})
-            flag = Flag.of_op(self.ops[name], decision.rankings)
+            flag = Flag.of_op(self.ops[name], decision.rankings, decision.failed)
             assert isinstance(was, dict) and isinstance(flag.value, dict)
             reasons = {bucket: _why(decision, bucket, variant) for bucket, variant in (was | flag.value).items()}
             self.target.set_flag(flag, reasons)
@@ -118,7 +118,7 @@ class Trials:
     def _under_each_ptxas(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Result]]:
         """torch may bring a ptxas, and point Triton at it on the first torch.compile. A program can get either."""
         target, again = self.target, []
-        job = {"modules": target.modules, "flags": self.flags()}
+        job = {"modules": target.modules, "flags": self.flags(), "untimed": True}
         ptxas = target.libraries.get("other_ptxas")
         for task, result in target.run("Checking variants", tasks, **job):
             if ptxas and any(kernel["toolchain"] == "triton" for kernel in result.details.get("kernels", [])):

@@ -20,6 +20,7 @@ class Job:
     helpers: Sequence[str] = ()  # folders of what probes need and the stack lacks
     all_gpus: bool = False  # it sees each GPU that has the stack, and not just the first
     variables: Mapping[str, str] = field(default_factory=dict)
+    untimed: bool = False  # so its groups may run side by side, and its results come in any order
 
 
 class Executor(Protocol):

@@ -1,6 +1,7 @@
 """Runs jobs in child processes on this machine."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import json
@@ -9,13 +10,14 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from kernelgate.flags import paths
 from kernelgate.service import variables
 from kernelgate.service.errors import Unfinished
-from kernelgate.service.executors import Job, Task
+from kernelgate.service.executors import Job, Task, side_by_side
 from kernelgate.service.records import Result
 from kernelgate.status import FAILURES, Status
 
@@ -36,11 +38,23 @@ class LocalExecutor:
         self._python, self._scratch, self._expected = python, scratch, expected
 
     def run(self, job: Job) -> Generator[tuple[Task, Result], None, None]:
+        children: list[_Child] = []
+
+        def interrupt() -> None:
+            for child in children:
+                child.kill()
+
+        in_turn = functools.partial(self._in_turn, job, children.append)
+        if job.untimed and (count := side_by_side.room(job.stack.gpu if job.stack else None)) > 1:
+            return side_by_side.run(in_turn, interrupt, job.tasks, count)
+        return in_turn(job.tasks)
+
+    def _in_turn(self, job: Job, started: Callable[["_Child"], None], tasks: Iterable[Task]) -> side_by_side.Answers:
         dropped: set[str] = set()
-        pending = (task for task in job.tasks if task.get("group") not in dropped)
+        pending = (task for task in tasks if task.get("group") not in dropped)
         task = next(pending, None)
         while task:
-            with self._start(job) as child:
+            with self._start(job, started) as child:
                 alive = True
                 while task and alive:
                     result, alive = child.result(task, job.seconds)
@@ -52,9 +66,9 @@ class LocalExecutor:
                     task = next(pending, None)
 
     @contextlib.contextmanager
-    def _start(self, job: Job) -> Iterator["_Child"]:
+    def _start(self, job: Job, started: Callable[["_Child"], None]) -> Iterator["_Child"]:
         flags = self._scratch / f"flags-{hashlib.sha256(job.flags).hexdigest()[:16]}.json"
-        flags.write_bytes(job.flags)
+        paths.write_atomically(flags, job.flags)  # another process may be reading it
         environment = variables.for_stack(candidate=self._expected is not None) | {
             "KERNELGATE_HOME": str(self._scratch),
             "KERNELGATE_FLAGS": str(flags),
@@ -65,6 +79,7 @@ class LocalExecutor:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.stack.gpus) if job.all_gpus else job.stack.gpu or ""
         child = _Child(self._python, environment)
         try:
+            started(child)
             child.send(
                 {
                     "gpu": job.stack and job.stack.gpu,
@@ -135,11 +150,16 @@ class _Child:
             status, why = Status.UNKNOWN, f"{why}, outside the code under test"
         return Result(status=status, reason=why, output=self._tail()), False
 
+    def kill(self) -> None:
+        """Any thread may call this."""
+        if not self._stdout.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def stop(self) -> None:
         if self._stdout.closed:
             return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(60)  # the driver can take a while to let go of a hung kernel
         with contextlib.suppress(BrokenPipeError):
