@@ -14,6 +14,7 @@ from kernelgate.cuda import compiler
 
 _Attribute = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_STAY = contextlib.nullcontext()
 
 
 class DriverError(RuntimeError):
@@ -46,11 +47,23 @@ def launch_attribute(name: str, member: str, value: int | Mapping[str, object]) 
     return attribute
 
 
+class Arguments:
+    """A launch's arguments as the driver takes them. Each is a tensor or a ctypes value."""
+
+    __slots__ = ("_pointers", "_values", "address")
+
+    def __init__(self, *args: Any) -> None:
+        self._values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        self._pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, self._values))
+        self.address = ctypes.addressof(self._pointers)
+
+
 class Kernel:
     def __init__(self, cubin: bytes, name: str, device: int) -> None:
         self.name, self._device, self._shared_allowed = name, device, 0
         torch.cuda.init()
         self._context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, device))
+        self._context_id = int(self._context)
         with self.current():
             self._function = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, cubin), name.encode())
 
@@ -61,38 +74,40 @@ class Kernel:
     def launch(
         self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
     ) -> None:
-        """Queue the kernel on torch's current stream for its GPU. An argument is a tensor or a ctypes value.
+        """Queue the kernel on torch's current stream for its GPU. `args` make an `Arguments`, or are one.
 
         `shared` is bytes of dynamic shared memory. An `early` kernel may start before the one ahead of it has ended,
         and must run `griddepcontrol.wait` before it touches memory.
         """
         if shared > self._shared_allowed:
             self._allow_shared(shared)
-        values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        arguments = args[0] if args and type(args[0]) is Arguments else Arguments(*args)
         # torch.cuda.current_stream() gives the same handle, but takes as long as the launch.
         config = _config(blocks, threads, cluster, torch._C._cuda_getCurrentRawStream(self._device), shared, early)
         # The thread's context may be another GPU's, or none yet.
-        call(driver.cuCtxPushCurrent, self._context)
-        try:
-            call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
-        finally:
-            driver.cuCtxPopCurrent()
+        with _STAY if int(driver.cuCtxGetCurrent()[1]) == self._context_id else self.current():
+            call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
 
     def launch_with(self, attributes: Sequence[Any], blocks: int, threads: int, *args: Any) -> None:
         """`launch` with any launch attributes. It is slower, since their configuration can't be cached."""
-        values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        arguments = Arguments(*args)
         config = _config.__wrapped__(blocks, threads, 0, torch.cuda.current_stream(self._device).cuda_stream)
         config.attrs, config.numAttrs = list(attributes), len(attributes)
         with self.current():
-            call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(pointers), 0)
+            call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
 
     def allow_large_clusters(self) -> None:
         """Opt in to cluster sizes that CUDA doesn't promise on every GPU."""
         with self.current():
             attribute = _Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             call(driver.cuFuncSetAttribute, self._function, attribute, 1)
+
+    def clusters_at_once(self, threads: int, cluster: int, shared: int) -> int:
+        """A cluster must lie within one group of SMs, so some SMs may be left over."""
+        self._allow_shared(max(shared, self._shared_allowed))
+        with self.current():
+            config = _config(cluster, threads, cluster, 0, shared)
+            return int(call(driver.cuOccupancyMaxActiveClusters, self._function, config))
 
     def resources(self) -> dict[str, int]:
         attributes = {
@@ -114,8 +129,8 @@ class Kernel:
             driver.cuCtxPopCurrent()
 
     def _allow_shared(self, size: int) -> None:
-        limit = torch.cuda.get_device_properties(self._device).shared_memory_per_block_optin
-        if size > limit:
+        properties: Any = torch.cuda.get_device_properties(self._device)
+        if size > (limit := properties.shared_memory_per_block_optin):
             raise RuntimeError(f"{self.name} needs {size} B of shared memory, and the GPU has {limit}")
         with self.current():
             attribute = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -1,30 +1,36 @@
 """What every bundled variant needs around its launch."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+
+R = TypeVar("R")
 
 _STAY = contextlib.nullcontext()
 
 
 def traceable(
-    name: str, launch: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]
-) -> Callable[..., torch.Tensor]:
+    name: str, launch: Callable[..., R], fake: Callable[..., R], mutates: Sequence[str] = ()
+) -> Callable[..., R]:
     """`launch`, seen as one operator by anything that records a graph.
 
     An eager call goes straight to it, since a trip through a custom operator costs more than the launch does.
     """
-    operator = torch.library.custom_op(f"kernelgate::{name}", launch, mutates_args=())
+    operator = torch.library.custom_op(f"kernelgate::{name}", launch, mutates_args=mutates)
     operator.register_fake(fake)
 
-    def run(*args: Any) -> torch.Tensor:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    def run(*args: Any) -> R:
+        if is_traced():
             return operator(*args)  # type: ignore[no-any-return]
         return launch(*args)
 
     return run
+
+
+def is_traced() -> bool:
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:

@@ -1,43 +1,25 @@
-"""The bundled ops against PyTorch on this GPU, interleaved, on random data. Exits with 1 if a target is missed.
+"""Softmax against PyTorch on this GPU, interleaved, on random data. Exits with 1 if a target is missed.
 
-    kernelgate check && python benchmarks/kernels.py
+    kernelgate check && python benchmarks/softmax.py
 
-Softmax is called through the public function, with the flags that `check` set. The TMA matmul is forced on.
+It is called through the public function, with the flags that `check` set.
 """
 
-import functools
 import math
 import random
 import sys
-from collections.abc import Callable
 
 import torch
+from paired import GPU, pair, show
 
 import kernelgate
-from kernelgate.kernels import matmul, softmax
-from kernelgate.service.pairing import summarise
-from kernelgate.service.records import Pairing
-from kernelgate.trials import timing
+from kernelgate.kernels import softmax
 
-GPU = torch.device("cuda:0")
 UNSEEN_SHAPES = 100
-
-
-def pair(rival: Callable[..., object], ours: Callable[..., object], *args: torch.Tensor) -> Pairing:
-    samples = timing.compare(functools.partial(rival, *args), functools.partial(ours, *args), GPU, None)
-    return summarise(samples["blocks"], samples["eager_blocks"])
 
 
 def torch_softmax(x: torch.Tensor) -> torch.Tensor:
     return torch.softmax(x, -1)
-
-
-def show(label: str, found: Pairing, target: float | None = None) -> bool:
-    met = target is None or found.speedup >= target
-    verdict = "" if target is None else f"  {'meets' if met else 'MISSES'} {target}×"
-    times = f"{found.rival_microseconds:7.1f} → {found.microseconds:7.1f} µs"
-    print(f"{label:58}{times}  {found.speedup:.3f}× ({found.low:.3f} to {found.high:.3f}){verdict}")
-    return met
 
 
 def unseen_shapes() -> None:
@@ -69,13 +51,7 @@ def main() -> int:
         met.append(show(f"{label} torch.softmax", pair(torch_softmax, softmax, x), target))
         show(f"{label} torch.compile", pair(torch.compile(torch_softmax, dynamic=False), softmax, x))
         show(f"{label} a copy", pair(torch.clone, softmax, x))
-    with kernelgate.override({"matmul": "persistent_tma"}):
-        for m, n, k, target in ((8192, 8192, 8192, 0.97), (4096, 4096, 4096, None), (4480, 5120, 4096, None)):
-            a, b = (torch.randn(shape, device=GPU, dtype=torch.bfloat16) for shape in ((m, k), (k, n)))
-            met.append(
-                show(f"matmul {m}×{n}×{k}, {matmul.chosen(a, b)}, against cuBLAS", pair(torch.mm, matmul, a, b), target)
-            )
-    show("cuBLAS against itself", pair(torch.mm, torch.mm, a, b))
+    show("a copy against itself", pair(torch.clone, torch.clone, x))
     if kernelgate.enabled("softmax"):
         unseen_shapes()
     return not all(met)
