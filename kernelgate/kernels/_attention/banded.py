@@ -1,0 +1,85 @@
+"""Our own kernels as two operators, joined for autograd. Triton is imported on the first launch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgate.kernels._attention import masks
+from kernelgate.kernels._attention.layout import packed
+from kernelgate.kernels._launch import traceable
+
+_WIDEST_WITH_GRADIENTS = 128  # a block's registers hold two tiles of them
+
+
+def fits(call: masks.Call) -> bool:
+    return call.q.shape[3] <= _WIDEST_WITH_GRADIENTS or not call.training()
+
+
+def attend(call: masks.Call) -> Tensor:
+    run = torch.ops.kernelgate.attention_banded if call.training() else _inference
+    out: Tensor = run(call.q, call.k, call.v, call.ids(), *call.band(), call.scale)[0]
+    return out
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    """With heads inside tokens if x has them so, as a model wants it back."""
+    batch, heads, length, width = x.shape
+    return (
+        x.new_empty(batch, length, heads, width).transpose(1, 2) if x.stride(1) < x.stride(2) else x.new_empty(x.shape)
+    )
+
+
+def _empty_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return _empty_like(q), _empty_like(k), _empty_like(v)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, ids: Tensor | None, low: int, high: int, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    from kernelgate.kernels._attention.forward import launch
+
+    out, log_sums = _empty_outputs(q)
+    ids = None if ids is None else ids.contiguous()
+    launch(packed(q), packed(k), packed(v), out, log_sums, ids, low, high, scale or q.shape[3] ** -0.5)
+    return out, log_sums
+
+
+@torch.library.custom_op("kernelgate::attention_banded_backward", mutates_args=())
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ids: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    d_out: Tensor,
+    low: int,
+    high: int,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    from kernelgate.kernels._attention.backward import launch
+
+    saved, gradients = (packed(q), packed(k), packed(v), packed(out), log_sums.contiguous()), _empty_gradients(q, k, v)
+    ids = None if ids is None else ids.contiguous()
+    launch(saved, packed(d_out), gradients, ids, low, high, scale or q.shape[3] ** -0.5)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.scalars = inputs[4:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*ctx.saved_tensors, d_out, *ctx.scalars), None, None, None, None
+
+
+_inference = traceable("attention_banded", _forward, _empty_outputs)
+_backward.register_fake(_empty_gradients)
+torch.library.register_autograd("kernelgate::attention_banded", _differentiate, setup_context=_save)

@@ -1,0 +1,76 @@
+"""Attention's buckets, and the inputs that stand for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgate.kernels._attention import masks
+
+# Multiply-adds in q @ k.T, with no mask. Below this, a launch takes about as long as the kernel.
+_LARGE = 2**32
+_FEWEST_QUERIES = 512
+
+
+def size_class(*args: Any, **kwargs: Any) -> str:
+    q, k, _, causal, window, documents, _ = call = masks.Call(*args, **kwargs)
+    if masks.problem(call) is not None:
+        return "invalid"
+    queries, keys, width = q.shape[2], k.shape[2], q.shape[3]
+    if documents is not None:
+        mask = "documents"
+    elif (window is not None and window < keys) or (causal and queries != keys):
+        mask = "band"
+    else:
+        mask = "causal" if causal else "no mask"
+    if width != 64 and width != 128:
+        return f"{mask}, other width"
+    if queries < _FEWEST_QUERIES:
+        return f"{mask}, few queries"
+    return f"{mask}, small" if q.numel() * keys < _LARGE else mask
+
+
+def inputs(
+    device: torch.device,
+    shape: str,
+    dtype: str = "bfloat16",
+    causal: bool = True,
+    window: int | None = None,
+    ids: str | None = None,
+    groups: int | None = None,
+    keys: int | None = None,
+    transposed: bool = False,
+    grad: bool = False,
+) -> dict[str, Any]:
+    batch, heads, queries, width = map(int, shape.split("x"))
+
+    def draw(heads: int, length: int) -> Tensor:
+        x = torch.randn(batch, length, heads, width, device=device, dtype=getattr(torch, dtype)).transpose(1, 2)
+        return (x if transposed else x.contiguous()).requires_grad_(grad)
+
+    q, k, v = draw(heads, queries), draw(groups or heads, keys or queries), draw(groups or heads, keys or queries)
+    documents = None if ids is None else torch.empty(batch, keys or queries, device=device, dtype=getattr(torch, ids))
+    fill(q, k, v, documents=documents)
+    return {"q": q, "k": k, "v": v, "causal": causal, "window": window, "documents": documents}
+
+
+def fill(q: Tensor, k: Tensor, v: Tensor, *, documents: Tensor | None = None, **_: object) -> None:
+    """About eight documents of random lengths in each sequence."""
+    if documents is not None and documents.numel():
+        rows = documents[:1] if documents.stride(0) == 0 else documents  # an expanded tensor can't be written whole
+        rows.copy_((torch.rand(rows.shape, device=rows.device) < 7 / rows.shape[-1]).cumsum(-1))
+
+
+# FlexAttention is compiled for each dtype, width, layout and count of heads, so the cases share theirs.
+_BF16 = {"shape": "2x8x4096x128", "groups": 2}
+_FP16 = {"shape": "2x16x4000x64", "dtype": "float16", "transposed": True}
+
+TIMED: list[dict[str, Any]] = [
+    *(_BF16 | mask | {"grad": grad} for mask in ({}, {"window": 1024}, {"ids": "int64"}) for grad in (False, True)),
+    *(_FP16 | mask for mask in ({}, {"window": 1024}, {"ids": "int32"})),
+    _BF16 | {"causal": False},
+]
+EDGES: list[dict[str, Any]] = [
+    _FP16 | {"shape": "2x16x300x64", "keys": 777, "causal": False, "window": 200, "ids": "int32"},
+    _BF16 | {"shape": "2x8x256x128", "keys": 896},
+]

@@ -1,0 +1,35 @@
+"""Tensors as fused attention kernels need them. On others, torch's own kernels fault."""
+
+import torch
+from torch import Tensor
+
+_BYTES = 16
+
+
+def packed(x: Tensor) -> Tensor:
+    """The tensor, or a copy of it, with each row in one piece and on a 16-byte boundary."""
+    step = _BYTES // x.itemsize
+    if not x.is_cuda or x.shape[3] % step:
+        return x
+    batch, head, row, column = x.stride()
+    if column != 1 or batch % step or head % step or row % step:
+        return x.clone(memory_format=torch.contiguous_format)
+    return torch.ops.kernelgate.attention_aligned(x) if torch.compiler.is_dynamo_compiling() else _aligned(x)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return _copy(x) if x.storage_offset() * x.itemsize % _BYTES else x
+
+
+def _clone(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+# Inductor would drop a clone that changes only the address.
+_copy = torch.library.custom_op("kernelgate::attention_copy", _clone, mutates_args=())
+_copy.register_fake(_clone)
+_copy.register_autograd(lambda context, gradient: gradient)
+
+# Dynamo can't read a storage offset, but the tracer after it can, and it looks inside a composite operator.
+torch.library.define("kernelgate::attention_aligned", "(Tensor(a) x) -> Tensor(a)")
+torch.library.impl("kernelgate::attention_aligned", "CompositeImplicitAutograd", _aligned)

@@ -1,0 +1,90 @@
+"""What a call means: which arguments are valid, and which keys each query sees."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelgate.kernels._launch import needs_grad
+
+_IDS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    causal: bool = False
+    window: int | None = None
+    documents: Tensor | None = None
+    scale: float | None = None
+
+    def band(self) -> tuple[int, int]:
+        """Query i may see key j if low <= j - i <= high. The last query stands at the last key."""
+        queries, keys = self.q.shape[2], self.k.shape[2]
+        low, high = -queries, keys
+        if self.window is not None:
+            low = max(low, keys - queries - self.window + 1)
+            high = min(high, keys - queries + self.window - 1)
+        return low, keys - queries if self.causal else high
+
+    def ids(self) -> Tensor | None:
+        """The documents, as [batch or 1, keys]."""
+        return self.documents if self.documents is None or self.documents.ndim == 2 else self.documents[None]
+
+    def training(self) -> bool:
+        return needs_grad(self.q) or needs_grad(self.k) or needs_grad(self.v)
+
+
+def problem(call: Call) -> str | None:
+    """What is wrong with the arguments, if anything."""
+    q, k, v, _, window, documents, _ = call
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 4:
+            return f"{name} must be [batch, heads, length, width], not {list(x.shape)}"
+        if not x.is_floating_point():
+            return f"{name} must be floating point, not {x.dtype}"
+        if x.device != q.device:
+            return f"{name} is on {x.device}, and q on {q.device}"
+        if x.dtype != q.dtype and not autocasting(q):
+            return f"{name} is {x.dtype}, and q is {q.dtype}"
+    if k.shape[:3] != v.shape[:3]:
+        return f"k and v must agree in batch, heads and length, but are {list(k.shape)} and {list(v.shape)}"
+    if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        return f"q and k must agree in batch and width, but are {list(q.shape)} and {list(k.shape)}"
+    if q.shape[1] != k.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
+        return f"the {q.shape[1]} heads of q must be a multiple of the {k.shape[1]} heads of k"
+    if window is not None and (isinstance(window, bool) or not isinstance(window, (int, torch.SymInt)) or window < 1):
+        return f"window must be a whole number, 1 or more, not {window}"
+    return None if documents is None else _documents_problem(q, k, documents)
+
+
+def _documents_problem(q: Tensor, k: Tensor, documents: Tensor) -> str | None:
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if not isinstance(documents, Tensor):
+        return f"documents must be a tensor of ids, not a {type(documents).__name__}"
+    if documents.dtype not in _IDS:
+        return f"documents must hold integers, not {documents.dtype}"
+    if documents.device != q.device:
+        return f"documents is on {documents.device}, and q on {q.device}"
+    if documents.shape != (keys,) and documents.shape != (batch, keys):
+        return f"documents must be [{keys}] or [{batch}, {keys}], an id for each key, not {list(documents.shape)}"
+    if queries > keys:
+        return f"with documents each query must be one of the keys, but there are {queries} queries and {keys} keys"
+    return None
+
+
+def autocasting(x: Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+
+
+def dense(q: Tensor, k: Tensor, low: int, high: int, ids: Tensor | None) -> Tensor:
+    """True where a query sees a key, as [batch or 1, 1, queries, keys]."""
+    queries, keys = q.shape[2], k.shape[2]
+    query, key = torch.arange(queries, device=q.device)[:, None], torch.arange(keys, device=q.device)
+    seen = key <= query + high
+    if low > 1 - queries:
+        seen = seen & (key >= query + low)
+    if ids is None:
+        return seen[None, None]
+    return seen & (ids[:, None, keys - queries :, None] == ids[:, None, None, :])
