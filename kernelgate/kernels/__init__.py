@@ -1,6 +1,23 @@
 """The bundled ops. Each runs the ordinary PyTorch call until a variant has won on this stack."""
 
+from kernelgate.kernels._attention import attention
+from kernelgate.kernels._linear import FP4Linear, FP6Linear, quantized_linear
 from kernelgate.kernels._matmul import MatmulHeuristicResult, matmul, matmul_lt, warmup
+from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
 from kernelgate.kernels._softmax import softmax
 
-__all__ = ["MatmulHeuristicResult", "matmul", "matmul_lt", "softmax", "warmup"]
+__all__ = [
+    "FP4Linear",
+    "FP6Linear",
+    "MatmulHeuristicResult",
+    "Quantized",
+    "attention",
+    "dequantize",
+    "matmul",
+    "matmul_lt",
+    "nvfp4_tensor_scale",
+    "quantize",
+    "quantized_linear",
+    "softmax",
+    "warmup",
+]
