@@ -12,7 +12,8 @@ import torch
 from paired import GPU, pair, show
 
 import kernelgate
-from kernelgate.kernels._quantize import cases, dequantize, quantize
+from kernelgate.kernels import dequantize, quantize
+from kernelgate.kernels._quantize import cases
 
 ROWS, COLS, TARGET = 16384, 8192, 0.8
 
@@ -32,7 +33,11 @@ def against_copy(case: dict, target: float | None) -> bool:
 def main() -> int:
     print(f"{torch.cuda.get_device_name(GPU)}, {ROWS}×{COLS}: a copy → ours")
     with kernelgate.override({"quantize": "one_pass", "dequantize": "one_pass"}):
-        met = [against_copy(case | {"rows": ROWS, "cols": COLS}, TARGET) for case in cases.TIMED]
+        met = [
+            against_copy({"rows": ROWS, "cols": COLS, "dtype": dtype, **kind}, TARGET)
+            for dtype in ("bfloat16", "float16", "float32")
+            for kind in cases.KINDS
+        ]
         against_copy({"rows": ROWS, "cols": COLS - 1, "dtype": "bfloat16", "format": "mxfp4"}, None)
     return 0 if all(met) else 1
 

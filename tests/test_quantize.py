@@ -22,15 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import kernelgate
-from kernelgate.kernels._quantize import (
-    Quantized,
-    dequantize,
-    nvfp4_tensor_scale,
-    packing,
-    quantize,
-    torch_cast,
-    unpacking,
-)
+from kernelgate.kernels import Quantized, dequantize, nvfp4_tensor_scale, quantize
+from kernelgate.kernels._quantize import packing, torch_cast, unpacking
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
 
@@ -86,7 +79,7 @@ def test_a_quantized_tensor_is_saved_moved_and_compiled():
     q, file = quantize(x, "nvfp4", nvfp4_tensor_scale(x)), io.BytesIO()
     torch.save({"weight": q}, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["weight"]
-    assert torch.equal(dequantize(loaded), dequantize(q))
+    assert torch.equal(dequantize(loaded), dequantize(q)) and b"_quantize" not in file.getvalue()
     assert all(part.is_meta for part in q.to("meta") if isinstance(part, torch.Tensor))
 
     def again(q):
@@ -209,7 +202,7 @@ def test_the_kernels_in_the_interpreter(project):
 
 def compiled(module, kernel, format, capability, hardware):
     constants = dict(zip(("E", "M", "BLOCK", "PTX", "TILE"), module.constants(format, hardware), strict=True))
-    constants |= {"ragged_cols": None, "PIN": False} | ({} if format == "nvfp4" else {"tensor_scale": None})
+    constants |= {"ragged_cols": None} | ({} if format == "nvfp4" else {"tensor_scale": None})
     types = {"x": "*bf16", "out": "*bf16", "data": "*u8", "scales": "*u8", "tensor_scale": "*fp32", "blocks": "i32"}
     signature = {name: "constexpr" if name in constants else types[name] for name in kernel.arg_names}
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(3)}

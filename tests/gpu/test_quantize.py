@@ -5,9 +5,12 @@ import threading
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import kernelgate
-from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
+from kernelgate.kernels import Quantized, dequantize, nvfp4_tensor_scale, quantize
+from kernelgate.kernels._quantize.packing import divide
 from kernelgate.status import Status
 from kernelgate.trials import correctness
 
@@ -56,6 +59,22 @@ def test_every_tie_code_and_scale(format, unit, dtype, variant):
 @pytest.mark.parametrize("unit", ODD_TENSOR_SCALES)
 def test_any_tensor_scale(unit, variant):
     assert_both_ways(hard_values("nvfp4", torch.float32, unit).cuda(), "nvfp4", unit, variant)
+
+
+@triton.jit
+def divide_all(sizes, divisors, out):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + at, divide(tl.load(sizes + at), tl.load(divisors + at)))
+
+
+def test_division_agrees_with_fp32_at_each_tie_for_every_divisor_in_over_half_a_billion_tries():
+    divisors = (torch.arange(2**23, device="cuda", dtype=torch.int32) + (127 << 23)).view(torch.float32)
+    out = torch.empty_like(divisors)
+    for tie in range(1, 32, 2):  # each tie of E2M1 and E4M3 is one of these times a power of two
+        for step in range(-2, 3):
+            sizes = ((divisors * tie).view(torch.int32) + step).view(torch.float32)
+            divide_all[(len(out) // 1024,)](sizes, divisors, out)
+            assert torch.equal((out - tie).sign(), (sizes / divisors - tie).sign())
 
 
 @pytest.mark.parametrize(("format", "unit"), KINDS)

@@ -15,7 +15,7 @@ __all__ = ["Quantized", "dequantize", "nvfp4_tensor_scale", "quantize"]
     cases=cases.TIMED,
     edge_cases=cases.AWKWARD,
     inputs=cases.to_quantize,
-    bucket=lambda x, format="mxfp4", tensor_scale=None: format,
+    bucket=lambda x, format="mxfp4", tensor_scale=None: cases.width(format),
     reference=cases.quantized,
     bytes=cases.moved_bytes,
 )
@@ -27,10 +27,10 @@ def quantize(x: torch.Tensor, format: str = "mxfp4", tensor_scale: torch.Tensor 
 
 
 @kernelgate.op(
-    cases=cases.TIMED,
+    cases=cases.TIMED_BACK,
     edge_cases=cases.AWKWARD,
     inputs=cases.to_dequantize,
-    bucket=lambda q, dtype=torch.bfloat16: (q.format if isinstance(q, Quantized) else None, dtype),
+    bucket=lambda q, dtype=torch.bfloat16: cases.width(q.format if isinstance(q, Quantized) else None),
     reference=cases.dequantized,
     tolerance=0,
     bytes=cases.moved_bytes,

@@ -7,20 +7,23 @@ import torch
 from kernelgate.kernels._quantize import plain
 from kernelgate.kernels._quantize.formats import DTYPES, FORMATS, Quantized
 
-# A tensor scale is one more tensor, and so another bucket.
-_KINDS: list[dict[str, Any]] = [*({"format": format} for format in FORMATS), {"format": "nvfp4", "scaled": True}]
+_NAMES = [str(dtype).removeprefix("torch.") for dtype in DTYPES]
+KINDS: list[dict[str, Any]] = [*({"format": format} for format in FORMATS), {"format": "nvfp4", "scaled": True}]
 
-# One size serves for all: a variant is one launch where the baseline is dozens, and moves a tenth of the bytes.
-TIMED = [
-    {"rows": 4096, "cols": 4096, "dtype": str(dtype).removeprefix("torch."), **kind}
-    for dtype in DTYPES
-    for kind in _KINDS
-]
+# A variant is one launch where the baseline is dozens, and moves a fraction of the bytes, whatever the size or format.
+# So only what parts the buckets is timed: the width of a code, a tensor scale, and the dtype that goes in.
+_TIMED: list[dict[str, Any]] = [{"format": "mxfp4"}, {"format": "mxfp6_e2m3"}, {"format": "nvfp4", "scaled": True}]
+TIMED = [{"rows": 4096, "cols": 4096, "dtype": dtype, **kind} for dtype in _NAMES for kind in _TIMED]
+TIMED_BACK = [case for case in TIMED if case["dtype"] == "bfloat16"]
 AWKWARD = [
     {"rows": 257, "cols": cols, "dtype": dtype, "awkward": True, **kind}
-    for cols, dtype in ((256, "bfloat16"), (250, "float32"))
-    for kind in _KINDS
+    for place, kind in enumerate(KINDS)
+    for cols, dtype in ((256, "bfloat16"), (250, ("float32", "float16")[place % 2]))
 ]
+
+
+def width(format: object) -> str:
+    return f"{FORMATS[format].bits} bits" if isinstance(format, str) and format in FORMATS else "no format"
 
 
 def moved_bytes(rows: int, cols: int, dtype: str, format: str, **_: object) -> int:
@@ -34,7 +37,7 @@ def to_quantize(
     x = torch.randn(rows, cols, device=device, dtype=getattr(torch, dtype))
     tensor_scale = plain.nvfp4_tensor_scale(x) if scaled else None
     if awkward:  # many ties and zeros of both signs, in rows from subnormal to nearly overflowing
-        x = (x * 8).round() * torch.logspace(-135, 121, rows, base=2, device=device).to(x.dtype)[:, None]
+        x = ((x * 8).round() * torch.logspace(-135, 121, rows, base=2, device=device)[:, None]).to(x.dtype)
         x[1, 0], x[2, -1], x[3] = torch.nan, -torch.inf, -0.0
     return x, format, tensor_scale
 

@@ -63,6 +63,7 @@ class Quantized(NamedTuple):
         return Quantized(moved(self.data), moved(self.scales), self.format, self.cols, tensor_scale)
 
 
+Quantized.__module__ = "kernelgate.kernels"  # the name that saved files hold
 torch.serialization.add_safe_globals([Quantized])
 
 

@@ -21,7 +21,7 @@ from kernelgate.kernels._quantize.codes import (
 )
 from kernelgate.kernels._quantize.formats import FORMATS, Format, allocate
 
-TILE, WARPS = 4096, 4
+TILE, WARPS = 2048, 2  # two runs a thread: one is slower on large tensors, and four on small ones
 
 
 @triton.jit
@@ -50,14 +50,17 @@ def _load_four(starts: tl.tensor, rest: tl.tensor, FROM: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _divide(sizes: tl.tensor, divisor: tl.tensor, ANY_RANGE: tl.constexpr) -> tl.tensor:
-    """Markstein's correction gives the correctly rounded quotient. A bare reciprocal would tip ties either way."""
-    if ANY_RANGE:  # Near 1, neither the reciprocal nor the remainder can leave fp32's range.
-        power = as_float((254 << 23) - (as_bits(divisor) & EXPONENT))
-        sizes, divisor = sizes * power, divisor * power
-    reciprocal = tl.div_rn(1.0, divisor)
-    guess = sizes * reciprocal
-    return tl.fma(tl.fma(guess, -divisor, sizes), reciprocal, guess)
+def divide(sizes: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Multiply by a reciprocal held in two floats: one alone would tip ties either way, and `div_rn` is slow.
+
+    The result lies on the same side of each E2M1 and E4M3 tie as the fp32 quotient. A test tries every divisor.
+    """
+    high = 1.0 / divisor  # approximate, on a GPU
+    high = tl.fma(tl.fma(-divisor, high, 1.0), high, high)
+    error = tl.fma(-divisor, high, 1.0)
+    # The series goes on with error². A quarter more breaks the tie that a mantissa of all ones makes.
+    low = tl.fma(error * 1.25, error, error) * high
+    return tl.fma(sizes, high, sizes * low)
 
 
 @triton.jit(do_not_specialize=["blocks", "ragged_cols"])
@@ -73,7 +76,6 @@ def pack_blocks(
     BLOCK: tl.constexpr,
     PTX: tl.constexpr,
     TILE: tl.constexpr,
-    PIN: tl.constexpr = False,
 ) -> None:
     BITS: tl.constexpr = 1 + E + M
     TOP_EXPONENT: tl.constexpr = 1 << (E - 1)
@@ -89,8 +91,6 @@ def pack_blocks(
         rest = tl.where(inside, rest, 0)
         low = _beside(_load_four(at, rest, 0), _load_four(at, rest, 4))
         values = _beside(low, _beside(_load_four(at, rest, 8), _load_four(at, rest, 12)))
-    if PIN:
-        tl.debug_barrier()
 
     sizes = tl.abs(values)
     top = tl.max(as_bits(sizes), 1)  # as integers, where NaN is the largest
@@ -103,15 +103,15 @@ def pack_blocks(
         factor = as_float((254 - scale) << 23)[:, None]
         scale = tl.where(valid, scale, 255)
     else:
-        valid, unit = top < EXPONENT, 1.0
+        valid, unit, factor = top < EXPONENT, 1.0, 1.0
         if tensor_scale is not None:
             unit = tl.load(tensor_scale)
             valid &= (as_bits(unit) > 0) & (as_bits(unit * LARGEST) < EXPONENT)
-        scale = encode(tl.minimum(tl.div_rn(as_float(top), unit * LARGEST), 448.0), 1.0, 4, 3)
+            factor = tl.where(unit < 1, 2.0**60, 2.0**-60)  # taken out of each quotient, to keep reciprocals in range
+        reach = tl.full((1,), LARGEST, tl.float32) * unit
+        scale = encode(divide(tl.minimum(as_float(top), reach * 448.0), reach * factor), factor, 4, 3)
         divisor = decode(scale << 24, 4, 3)[:, None] * unit
-        sizes = tl.minimum(sizes, divisor * LARGEST)
-        sizes = _divide(sizes, tl.where(divisor > 0, divisor, 1.0), tensor_scale is not None)
-        factor = 1.0
+        sizes = divide(tl.minimum(sizes, divisor * LARGEST), tl.where(divisor > 0, divisor, 1.0) * factor)
         scale = tl.where(valid, scale, 127)
     tl.store(scales + first + run // (BLOCK // 16), scale.to(tl.uint8), inside)
 

@@ -11,7 +11,7 @@ from kernelgate.kernels._launch import on_device
 from kernelgate.kernels._quantize.codes import from_quads, in_rows, scale_value
 from kernelgate.kernels._quantize.formats import FORMATS, Format
 
-TILE, WARPS = 4096, 4
+TILE, WARPS = 2048, 4
 
 
 @triton.jit
@@ -50,7 +50,6 @@ def unpack_blocks(
     BLOCK: tl.constexpr,
     PTX: tl.constexpr,
     TILE: tl.constexpr,
-    PIN: tl.constexpr = False,
 ) -> None:
     BITS: tl.constexpr = 1 + E + M
     RUN: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
@@ -60,8 +59,6 @@ def unpack_blocks(
     inside = run < tl.minimum(blocks - first, TILE // BLOCK).to(tl.int32) * (BLOCK // RUN)
     quads = _load_quads(data + first * (BLOCK * BITS // 8), run, inside, RUN, BITS)
     code = _load(scales + first + run // (BLOCK // RUN), inside)
-    if PIN:
-        tl.debug_barrier()
     scale = scale_value(code, tensor_scale, BLOCK)
     values = tl.reshape(from_quads(quads, E, M, PTX), (TILE // RUN, RUN)) * scale[:, None]
     values, within = values.to(out.dtype.element_ty), tl.arange(0, RUN)[None, :]
