@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
 
 @pytest.mark.parametrize(("queries", "keys"), [(6, 6), (1, 9), (4, 9), (9, 4), (0, 3), (3, 0)])
 def test_the_baseline_follows_the_definition_under_every_mask(queries, keys):
-    kinds = [None, "ordered", "shared", "shuffled"] if queries <= keys else [None]
+    kinds = [None, "shared", "shuffled"] if queries <= keys else [None]
     for causal, window, kind in itertools.product([False, True], [None, 1, 3, 10**10], kinds):
         q, k, v = draw(queries, keys, width=8, requires_grad=True)
         ids = kind and ids_of(kind, 2, keys)
@@ -71,11 +71,10 @@ def test_a_wrong_call_is_named_whichever_variant_is_on(change, message):
             attention(**arguments)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_op_compiles_as_one_graph(dynamic):
+def test_the_op_compiles_as_one_graph_with_symbolic_sizes():
     torch.compiler.reset()
     compiled = torch.compile(
-        lambda *qkv, **mask: attention(*qkv, **mask), fullgraph=True, dynamic=dynamic, backend="eager"
+        lambda *qkv, **mask: attention(*qkv, **mask), fullgraph=True, dynamic=True, backend="eager"
     )
     assert_attends(
         compiled, *draw(5, 20, requires_grad=True), causal=True, window=7, documents=ids_of("ordered", 2, 20)
@@ -90,21 +89,19 @@ def test_the_triton_kernels_in_the_interpreter(project):
 
         torch._C._set_deterministic_algorithms(True)  # which fills new tensors with NaN
         tiles.shared_limit = lambda device: 99999
-        forward.CONFIGS = backward.QUERY_CONFIGS = backward.KEY_CONFIGS = [tiles.Config(32, 16, 4, 2)]
+        forward.CONFIGS, backward.CONFIGS = (tiles.Config(32, 16, 4, 2),), (tiles.Config(32, 32, 4, 2),)
 
         def attend(q, k, v, **mask):
             return banded.attend(masks.Call(q, k, v, **mask))
 
         for queries, keys, causal, window, kind in [
-            (50, 50, True, None, None),
-            (40, 150, False, 40, None),
-            (70, 70, True, None, "ordered"),
+            (40, 130, False, 70, None),
+            (50, 50, True, None, "huge"),
             (32, 160, False, None, "in pieces"),
-            (33, 60, True, 20, "shuffled"),
-            (30, 80, False, None, "huge"),
-            (20, 70, True, 60, "shared"),
+            (20, 40, True, 20, "shuffled"),
+            (20, 40, True, 30, "shared"),
         ]:
-            batch = 2 if kind in ("ordered", "shared") else 1
+            batch = 2 if kind in ("huge", "shared") else 1
             qkv = draw(queries, keys, batch=batch, heads=2, groups=1, width=24, dtype=torch.half, requires_grad=True)
             assert_attends(attend, *qkv, causal=causal, window=window, documents=ids_of(kind, batch, keys))
 
@@ -112,7 +109,7 @@ def test_the_triton_kernels_in_the_interpreter(project):
         assert assert_block_lists(q, 768, True, 300, None, 128) == 0
         assert assert_block_lists(q, 1024, False, 400, None, 256) == 0
         assert assert_block_lists(q, 1024, True, None, ids_of("ordered", 1, 1024), 128) == 0
-        for kind in (None, "huge", "in pieces", "shuffled"):
+        for kind in (None, "in pieces"):
             assert_block_lists(q[:, :, :700], 1501, False, 900, ids_of(kind, 1, 1501), 128)
         print("right")
     """

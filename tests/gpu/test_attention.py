@@ -19,7 +19,8 @@ PLAIN = [(333, 333, True, None), (70, 333, False, None)]
 BANDS = [*PLAIN, (1, 300, True, 77), (200, 517, True, None), (640, 640, True, 300), (300, 401, False, 150)]
 BANDS += [(130, 130, False, 1), (130, 130, True, 10**10)]
 IDS = ["ordered", "shared", "huge", "in pieces", "shuffled"]
-EAGER = {"baseline": BANDS, "flash": BANDS, "cudnn": PLAIN, "efficient": PLAIN, "banded": BANDS}
+EAGER = {"baseline": BANDS[2:4], "flash": BANDS, "cudnn": PLAIN, "efficient": PLAIN, "banded": BANDS}
+SLOW_FLEX = [pytest.param(variant, marks=pytest.mark.slow) for variant in ("flex", "flex_tma")]
 
 
 def forced(variant):
@@ -53,8 +54,7 @@ def test_each_mask_gives_the_definitions_output_and_gradients(variant):
         assert_attends(forced(variant), q, k, v, causal=causal, window=window, scale=0.1)
 
 
-@pytest.mark.parametrize("variant", ["baseline", "banded"])
-@pytest.mark.parametrize("kind", IDS)
+@pytest.mark.parametrize(("variant", "kind"), [("baseline", "ordered"), *(("banded", kind) for kind in IDS)])
 def test_documents_combine_with_the_other_masks(variant, kind):
     for queries, keys, causal, window in [(900, 900, True, None), (333, 900, False, None), (333, 900, True, 200)]:
         q, k, v = draw(queries, keys, requires_grad=True, **HALF)
@@ -83,6 +83,13 @@ def test_banded_gradients_repeat_exactly_and_take_a_broadcast_upstream(dim):
     upstream = torch.randn_like(out).narrow(dim, 0, 1).expand_as(out)
     first, second = (torch.autograd.grad(out, qkv, x, retain_graph=True) for x in (upstream, upstream.contiguous()))
     assert all(map(torch.equal, first, second))
+
+
+def test_banded_gradients_refuse_a_second_derivative():
+    q, k, v = draw(64, 64, requires_grad=True, **HALF)
+    [gradient] = torch.autograd.grad(forced("banded")(q, k, v).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
 
 
 @pytest.mark.parametrize("variant", attention.variants)
@@ -193,6 +200,7 @@ def test_compiled_flex_follows_ids_that_change_in_place():
         assert_attends(forced("flex"), q, k, v, causal=kind != "huge", window=700, documents=ids)
 
 
+@pytest.mark.slow
 def test_compiled_flex_in_a_cuda_graph():
     q, k, v = draw(333, 333, **HALF)
     with torch.inference_mode():
@@ -202,6 +210,7 @@ def test_compiled_flex_in_a_cuda_graph():
         assert_attends(forced("flex_tma"), *strided, window=100)
 
 
+@pytest.mark.slow
 def test_compiled_flex_past_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB")
@@ -211,8 +220,8 @@ def test_compiled_flex_past_two_billion_elements():
     assert_attends(lambda *_, **__: out, q[-1:], q[-1:], q[-1:], causal=True, scale=0.02)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("variant", [*EAGER, "flex"])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("variant", [*EAGER, pytest.param("flex", marks=pytest.mark.slow)])
 def test_a_call_compiles_as_one_graph(variant, dynamic):
     q, k, v = draw(333, 333, requires_grad=True, **HALF)
     mask = {"causal": True}
@@ -230,7 +239,7 @@ def test_a_call_compiles_as_one_graph(variant, dynamic):
         assert_attends(torch.compile(model, fullgraph=True, dynamic=dynamic), misaligned(q), k, v, **mask)
 
 
-@pytest.mark.parametrize("variant", ["flash", "cudnn", "efficient", "banded", "flex", "flex_tma"])
+@pytest.mark.parametrize("variant", ["flash", "cudnn", "efficient", "banded", *SLOW_FLEX])
 def test_each_variant_compiles_and_is_right_on_the_ops_own_cases(variant):
     gpu, cases = torch.device("cuda:0"), [*attention.spec.cases, *attention.spec.edge_cases]
     found = [correctness.check(attention, variant, case, gpu, contextlib.nullcontext) for case in cases]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelgate.kernels._attention import masks
 from kernelgate.kernels._attention.layout import packed
-from kernelgate.kernels._launch import traceable
+from kernelgate.kernels._launch import is_traced, traceable
 
 _WIDEST_WITH_GRADIENTS = 128  # a block's registers hold two tiles of them
 
@@ -17,7 +17,7 @@ def fits(call: masks.Call) -> bool:
 
 
 def attend(call: masks.Call) -> Tensor:
-    run = torch.ops.kernelgate.attention_banded if call.training() else _inference
+    run = _Eager.apply if call.training() and not is_traced() else _traceable_forward
     out: Tensor = run(call.q, call.k, call.v, call.ids(), *call.band(), call.scale)[0]
     return out
 
@@ -25,9 +25,9 @@ def attend(call: masks.Call) -> Tensor:
 def _empty_like(x: Tensor) -> Tensor:
     """With heads inside tokens if x has them so, as a model wants it back."""
     batch, heads, length, width = x.shape
-    return (
-        x.new_empty(batch, length, heads, width).transpose(1, 2) if x.stride(1) < x.stride(2) else x.new_empty(x.shape)
-    )
+    if x.stride(1) < x.stride(2):
+        return x.new_empty(batch, length, heads, width).transpose(1, 2)
+    return x.new_empty(x.shape)
 
 
 def _empty_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,6 @@ def _forward(
     return out, log_sums
 
 
-@torch.library.custom_op("kernelgate::attention_banded_backward", mutates_args=())
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -77,9 +76,24 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(*ctx.saved_tensors, d_out, *ctx.scalars), None, None, None, None
+    return *_traceable_backward(*ctx.saved_tensors, d_out, *ctx.scalars), None, None, None, None
 
 
-_inference = traceable("attention_banded", _forward, _empty_outputs)
-_backward.register_fake(_empty_gradients)
+class _Eager(torch.autograd.Function):
+    """The same formula without the operators, whose dispatch would cost as much as the launches."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *upstream)
+
+
+_traceable_forward = traceable("attention_banded", _forward, _empty_outputs)
+_traceable_backward = traceable("attention_banded_backward", _backward, _empty_gradients)
 torch.library.register_autograd("kernelgate::attention_banded", _differentiate, setup_context=_save)

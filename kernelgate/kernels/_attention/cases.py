@@ -7,9 +7,11 @@ from torch import Tensor
 
 from kernelgate.kernels._attention import masks
 
-# Multiply-adds in q @ k.T, with no mask. Below this, a launch takes about as long as the kernel.
-_LARGE = 2**32
-_FEWEST_QUERIES = 512
+# Multiply-adds in q @ k.T, with no mask. Below this, the launches take about as long as the kernels.
+_LARGE, _LARGE_WITH_GRADIENTS = 2**32, 2**34
+_QUERIES = 512  # in a sequence; fewer are decoding
+# Over all sequences and heads. Blocks own queries, and in a backward pass keys too, so fewer would leave SMs idle.
+_TOKENS = 8192
 
 
 def size_class(*args: Any, **kwargs: Any) -> str:
@@ -25,9 +27,11 @@ def size_class(*args: Any, **kwargs: Any) -> str:
         mask = "causal" if causal else "no mask"
     if width != 64 and width != 128:
         return f"{mask}, other width"
-    if queries < _FEWEST_QUERIES:
+    if queries < _QUERIES or q.shape[0] * q.shape[1] * queries < _TOKENS:
         return f"{mask}, few queries"
-    return f"{mask}, small" if q.numel() * keys < _LARGE else mask
+    if call.training() and k.shape[0] * k.shape[1] * keys < _TOKENS:
+        return f"{mask}, few keys"
+    return f"{mask}, small" if q.numel() * keys < (_LARGE_WITH_GRADIENTS if call.training() else _LARGE) else mask
 
 
 def inputs(
@@ -67,10 +71,11 @@ _FP16 = {"shape": "2x16x4000x64", "dtype": "float16", "transposed": True}
 
 TIMED: list[dict[str, Any]] = [
     *(_BF16 | mask | {"grad": grad} for mask in ({}, {"window": 1024}, {"ids": "int64"}) for grad in (False, True)),
-    *(_FP16 | mask for mask in ({}, {"window": 1024}, {"ids": "int32"})),
     _BF16 | {"causal": False},
+    _FP16,
+    _FP16 | {"window": 1024},
 ]
 EDGES: list[dict[str, Any]] = [
-    _FP16 | {"shape": "2x16x300x64", "keys": 777, "causal": False, "window": 200, "ids": "int32"},
-    _BF16 | {"shape": "2x8x256x128", "keys": 896},
+    _BF16 | {"shape": "2x8x256x128", "keys": 896, "causal": False, "window": 200, "ids": "int64"},
+    _FP16 | {"shape": "2x16x300x64", "keys": 777},
 ]

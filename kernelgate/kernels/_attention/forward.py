@@ -10,8 +10,7 @@ from kernelgate.kernels._attention import blocks, tiles
 from kernelgate.kernels._attention.tiles import Config, find_view, load, masked, store
 from kernelgate.kernels._launch import on_device
 
-# Small tiles waste little at the edges. And two such blocks share an SM, so one's softmax hides behind the other's MMA.
-CONFIGS = (Config(64, 64, 4, 3), Config(64, 64, 4, 2), Config(64, 32, 4, 2))
+CONFIGS = (Config(64, 64, 4, 3), Config(64, 32, 4, 2))
 
 
 @triton.jit(do_not_specialize=tiles.SIZES)
@@ -66,12 +65,11 @@ def launch(
     low: int,
     high: int,
     scale: float,
-    config: Config | None = None,
 ) -> None:
     """Writes `out`, and the base-2 logarithm of each row's sum. The tensors are packed, and `scale` is positive."""
     batch, heads, queries, _ = q.shape
     limit = tiles.shared_limit(q.get_device())
-    m, n, warps, stages = config or tiles.first_that_fits(CONFIGS, 1, tiles.padded_width(q), limit)
+    m, n, warps, stages = tiles.choose(CONFIGS, 1, tiles.padded_width(q), limit)
     with on_device(q):
         query_tiles, out_tiles = tiles.describe(m, q, out)
         attend[(batch * heads * -(-queries // m),)](

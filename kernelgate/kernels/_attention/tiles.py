@@ -1,7 +1,6 @@
 """What the banded kernels share: how a block learns its mask, and how tiles are described to TMA."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +28,16 @@ def shared_limit(device: int) -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
-def first_that_fits(configs: Sequence[Config], kept: int, width: int, limit: int) -> Config:
-    """Shared memory holds `kept` tiles of a block's own, two of the other side's for each stage, and some barriers."""
-    for config in configs:
-        needed = 2 * width * (kept * config.own + 2 * config.stages * config.other) + 2048
-        if needed <= limit:
-            return config
+@functools.cache
+def choose(configs: tuple[Config, ...], kept: int, width: int, limit: int) -> Config:
+    """The first that lets two blocks share an SM, so that one's softmax hides behind the other's MMA; or that fits.
+
+    Shared memory holds `kept` tiles of a block's own, two of the other side's for each stage, and some barriers.
+    """
+    for room in (limit // 2, limit):
+        for config in configs:
+            if (needed := 2 * width * (kept * config.own + 2 * config.stages * config.other) + 1024) <= room:
+                return config
     raise RuntimeError(f"attention at width {width} needs {needed} B of shared memory, and the GPU has {limit}")
 
 
