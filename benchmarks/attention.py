@@ -16,7 +16,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import kernelgate
-from kernelgate.kernels._attention import attention, cases
+from kernelgate.kernels import attention
+from kernelgate.kernels._attention import cases
 
 SHAPE = "4x16x8192x128"
 BACK_ENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

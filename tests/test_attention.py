@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
 import kernelgate
-from kernelgate.kernels._attention import attention, banded, flex, masks, tiles
+from kernelgate.kernels import attention
+from kernelgate.kernels._attention import banded, flex, masks, tiles
 from kernelgate.trials.calls import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
@@ -189,3 +190,15 @@ def test_a_recorded_call_is_given_documents_of_several_lengths(ids):
     line = f"recorded q=float32[2x1x4000x8] k=float32[2x1x4000x8] v=float32[2x1x4000x8] documents={ids}"
     documents = Call.make(attention, line, torch.device("cpu")).kwargs["documents"]
     assert (documents.diff() >= 0).all() and 1 < len(documents.unique()) < 40
+
+
+def test_a_models_calls_fall_in_buckets_that_have_cases():
+    def bucket(**case):
+        return attention.bucket(**attention.spec.inputs(torch.device("meta"), **case))
+
+    covered = {bucket(**case) for case in attention.spec.cases}
+    assert len(covered) == len(attention.spec.cases)
+    for mask in ({}, {"window": 4096}, {"ids": "int32"}, {"keys": 20000}):
+        assert bucket(shape="1x32x8192x128", groups=8, transposed=True, grad=True, **mask) in covered
+        assert bucket(shape="16x12x1000x64", **mask) in covered
+        assert bucket(shape="64x32x1x128", **mask) not in covered

@@ -8,7 +8,8 @@ import torch
 from attending import assert_attends, assert_block_lists, draw, ids_of
 
 import kernelgate
-from kernelgate.kernels._attention import attention, flex
+from kernelgate.kernels import attention
+from kernelgate.kernels._attention import flex
 from kernelgate.trials import correctness
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelgate.kernels._attention import masks
 
 # Multiply-adds in q @ k.T, with no mask. Below this, the launches take about as long as the kernels.
-_LARGE, _LARGE_WITH_GRADIENTS = 2**32, 2**34
+_LARGE, _LARGE_WITH_GRADIENTS = 2**33, 2**35
 _QUERIES = 512  # in a sequence; fewer are decoding
 # Over all sequences and heads. Blocks own queries, and in a backward pass keys too, so fewer would leave SMs idle.
 _TOKENS = 8192
