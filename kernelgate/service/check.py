@@ -5,9 +5,11 @@ Stored evidence is reused.
 
 from collections.abc import Sequence
 
-from kernelgate.service import inspection, probing, stack_benchmarks, survey
+from kernelgate.flags import paths
+from kernelgate.service import inspection, probing, pruning, stack_benchmarks, survey
 from kernelgate.service.poll import poll
 from kernelgate.service.session import Session
+from kernelgate.service.store import newer
 from kernelgate.service.target import Target
 from kernelgate.service.trialling import Trials
 from kernelgate.service.upgrades import newest
@@ -38,9 +40,11 @@ def check(
             poll(session, polled or (), offline=session.options.offline)
         inspection.look_inside(session, offline=session.options.offline)
         session.each(on_stacks)
+        pruning.prune(session)
 
 
 def _gather(target: Target, op_names: Sequence[str], *, again: bool) -> None:
+    newer.refuse(paths.flags_file(target.session.home, target.stack.id))
     ops, features = target.ops(op_names), target.features(op_names)
     benchmarks = stack_benchmarks.chosen(target, op_names)
     if again:

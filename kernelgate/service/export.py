@@ -10,6 +10,7 @@ from sqlalchemy import orm, select
 from kernelgate.flags import file, paths, prepared
 from kernelgate.service import markup
 from kernelgate.service.errors import NotFound, suggest
+from kernelgate.service.store import newer
 from kernelgate.service.store.flags import Flag, FlagStore
 from kernelgate.service.store.schema import ProbeRow, StackRow
 from kernelgate.status import Status
@@ -51,18 +52,25 @@ def entry(db: orm.Session, stack_id: str) -> file.StackFlags:
 def keep_reasons(db: orm.Session, home: Path, stack_id: str) -> None:
     """For tests on this machine, which read no database. Without the file they only say less when they skip."""
     path, content = paths.reasons_file(home, stack_id), file.dumps({stack_id: entry(db, stack_id)})
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, newer.NewerData):
         if not path.is_file() or path.read_bytes() != content:
+            newer.refuse(path)
             paths.write_atomically(path, content)
 
 
 def shadow(home: Path, stack_id: str) -> str | None:
     """A warning, if lookups on this machine won't see what is published for a stack."""
     path = paths.pulled_file(home)
-    with contextlib.suppress(OSError, ValueError):
-        if prepared.plain_id(stack_id) in file.read(path):
-            return f"Lookups here read stack {stack_id} from {path}; delete that file to use this machine's own flags"
-    return None
+    advice = "delete that file to use this machine's own flags"
+    try:
+        pulled = file.read(path)
+    except OSError:
+        return None
+    except ValueError as error:
+        return f"Lookups here get baselines, since {path} can't be used: {error}; {advice}"
+    return (
+        f"Lookups here read stack {stack_id} from {path}; {advice}" if prepared.plain_id(stack_id) in pulled else None
+    )
 
 
 def _reasons(store: FlagStore, flags: Sequence[Flag]) -> dict[str, str]:

@@ -37,7 +37,9 @@ class Benchmark(BaseModel):
 
 
 class BenchmarkDetail(Benchmark):
-    details: dict[str, Any] = Field(description="The raw samples and clocks, and the case's `flops` and `bytes`.")
+    details: dict[str, Any] = Field(
+        description="The raw samples and clocks, or else `pruned`; and the case's `flops` and `bytes`."
+    )
     output: str
 
 

@@ -12,6 +12,7 @@ from sqlalchemy import Engine, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
 from kernelgate.service.report import Entry, Progress, Report
+from kernelgate.service.store import database
 from kernelgate.service.store.schema import LogRow, RunRow, now
 
 _SECONDS = 1.0
@@ -77,6 +78,8 @@ class Journal(Progress):
         state, lines = self._state, self._lines[:]
         try:
             with self._engine.begin() as connection:
+                if not database.is_ours(connection):
+                    return False
                 asked = connection.scalar(select(RunRow.cancelled_by).filter_by(id=self._run_id))
                 if state != self._written:
                     connection.execute(update(RunRow).filter_by(id=self._run_id).values(progress=state))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,23 @@ from sqlalchemy.orm import Session
 
 from kernelgate.service.errors import Conflict, NotFound
 from kernelgate.service.store import locks
-from kernelgate.service.store.schema import Base, CheckRow, LogRow, ProbeRow, RunRow, ScheduleRow, TimingRow, now
+from kernelgate.service.store.schema import (
+    Base,
+    CheckRow,
+    FlipRow,
+    LogRow,
+    ProbeRow,
+    RunRow,
+    ScheduleRow,
+    TimingRow,
+    now,
+)
 
 QUEUED, RUNNING, DONE = "queued", "running", "done"
 FAILED, CANCELLED, INTERRUPTED = "failed", "cancelled", "interrupted"
+KEPT = timedelta(days=90)
 _MOST_RESUMPTIONS = 3  # a run that keeps dying may be what kills it
 _RUNS_WITH_LOGS = 500
-_KEPT = timedelta(days=90)
 
 
 @contextlib.contextmanager
@@ -77,9 +87,16 @@ def forget_logs(db: Session) -> None:
         db.commit()
 
 
+def forget_old_logs(db: Session, before: datetime) -> None:
+    """But for those of runs that flipped a flag."""
+    old = select(RunRow.id).where(RunRow.finished < before, ~select(FlipRow.id).filter_by(run_id=RunRow.id).exists())
+    db.execute(delete(LogRow).where(LogRow.run_id.in_(old)))
+    db.commit()
+
+
 def forget_empty(db: Session) -> None:
     """Old runs that left no evidence, flip or log behind."""
-    old = set(db.scalars(select(RunRow.id).where(RunRow.finished < now() - _KEPT)))
+    old = set(db.scalars(select(RunRow.id).where(RunRow.finished < now() - KEPT)))
     for key in (key for table in Base.metadata.tables.values() for key in table.foreign_keys):
         if old and key.column.table is RunRow.__table__:
             old -= set(db.scalars(select(key.parent).distinct()))

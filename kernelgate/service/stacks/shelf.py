@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -15,6 +16,7 @@ from kernelgate.service.errors import NotInstallable
 
 # Written last and removed first, so a folder that has it is whole. Its time is that of the last use.
 _MARKER = "kernelgate.json"
+_OURS = re.compile(r"[0-9a-f]{12}-\w{8}")  # the state folder may be one that had a candidates/ of its own
 
 
 class Shelf:
@@ -29,18 +31,18 @@ class Shelf:
         (folder / _MARKER).touch()
         self._in_use[folder] += 1
         try:
-            self._evict()
+            self.evict()
             yield folder
         finally:
             self._in_use[folder] -= 1
-        self._evict()
+        self.evict()
 
     def _find(self, key: object) -> Path | None:
         return next((folder for folder in self._folder.glob(f"{_name(key)}-*") if _bytes(folder) is not None), None)
 
     def _build(self, key: object, label: str, build: Callable[[Path], None]) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._evict()
+        self.evict()
         # A new name each time: the installer of a run that was killed may still be writing under the old one.
         folder = Path(tempfile.mkdtemp(prefix=f"{_name(key)}-", dir=self._folder))
         try:
@@ -55,16 +57,16 @@ class Shelf:
             raise
         return folder
 
-    def _evict(self) -> None:
+    def evict(self, unused_since: float = 0.0) -> None:
         """What is half built goes, and then what was used longest ago."""
         sizes = {}
-        for folder in self._folder.iterdir():
+        for folder in (folder for folder in self._folder.glob("*") if _OURS.fullmatch(folder.name)):
             if (size := _bytes(folder)) is None:
                 shutil.rmtree(folder, ignore_errors=True)
             else:
                 sizes[folder] = size
-        for folder in sorted(sizes, key=lambda folder: (folder / _MARKER).stat().st_mtime_ns):
-            if sum(sizes.values()) > self._budget and not self._in_use[folder]:
+        for used, folder in sorted(((folder / _MARKER).stat().st_mtime, folder) for folder in sizes):
+            if (used < unused_since or sum(sizes.values()) > self._budget) and not self._in_use[folder]:
                 (folder / _MARKER).unlink()
                 shutil.rmtree(folder, ignore_errors=True)
                 del sizes[folder]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
 from kernelgate.service.errors import BadInput, Unfinished
-from kernelgate.service.store import json_text, locks
+from kernelgate.service.store import backups, json_text, locks, newer
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _FORMS = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:///PATH"
@@ -38,9 +39,9 @@ def open_engine(home: Path) -> Engine:
     engine = _engine(home)
     try:
         with _explained(engine):
-            if not _is_current(engine):
+            if _revision(engine) != _newest():
                 with locks.exclusive(engine, home, "migrate"):
-                    _migrate(engine)
+                    _migrate(engine, home)
     except BaseException:
         engine.dispose()
         raise
@@ -50,12 +51,20 @@ def open_engine(home: Path) -> Engine:
 @contextlib.contextmanager
 def session_on(engine: Engine) -> Iterator[Session]:
     with _explained(engine), Session(engine, expire_on_commit=False) as session:
+        event.listen(session, "before_commit", _require_ours)
         yield session
 
 
 def is_ours(connection: Connection) -> bool:
     """Whether its schema is this release's. Asked without Alembic, which is slow to import."""
     return bool(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == _newest())
+
+
+def _require_ours(session: Session) -> None:
+    """A newer release may have migrated it since this process opened it."""
+    session.flush()  # a migration can't get in between a write and its commit
+    if not is_ours(session.connection()):
+        raise newer.NewerData("a newer kernelgate has migrated the database, so this one writes no more to it")
 
 
 @contextlib.contextmanager
@@ -119,31 +128,46 @@ def _configure_sqlite(connection: Any, _: object) -> None:
 
 
 @functools.cache
-def _newest() -> str:
+def _revisions() -> list[str]:
     """A migration's file name starts with its revision."""
-    return max(path.name.partition("_")[0] for path in (_MIGRATIONS / "versions").glob("[0-9]*.py"))
+    return sorted(path.name.partition("_")[0] for path in (_MIGRATIONS / "versions").glob("[0-9]*.py"))
 
 
-def _is_current(engine: Engine) -> bool:
+def _newest() -> str:
+    return _revisions()[-1]
+
+
+def _revision(engine: Engine) -> str | None:
+    """None for a new database."""
     with engine.connect() as connection:
-        return inspect(connection).has_table("alembic_version") and is_ours(connection)
+        if not inspect(connection).has_table("alembic_version"):
+            return None
+        found: str | None = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+    if found is not None and found not in _revisions():
+        raise newer.NewerData(
+            f"the database is from a newer kernelgate (schema {found}), and was left untouched; "
+            "upgrade kernelgate, or restore the backup that the newer one made"
+        )
+    return found
 
 
-def _migrate(engine: Engine) -> None:
+def _migrate(engine: Engine, home: Path) -> None:
+    if (current := _revision(engine)) == _newest():  # another process had the lock first
+        return
+    if current is not None:
+        path = backups.make(engine, home, current)
+        logging.getLogger("kernelgate").warning("Migrating the database; its backup is %s", path)
+    _upgrade(engine, "head")
+
+
+def _upgrade(engine: Engine, revision: str) -> None:
+    """In one transaction, so that a failure or a kill leaves the database as it was."""
     from alembic import command
     from alembic.config import Config
-    from alembic.migration import MigrationContext
-    from alembic.script import ScriptDirectory
 
     config = Config()
     config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    scripts = ScriptDirectory.from_config(config)
     with engine.begin() as connection:
-        current = MigrationContext.configure(connection).get_current_revision()
-        if current == scripts.get_current_head():
-            return
-        if current is not None and current not in {script.revision for script in scripts.walk_revisions()}:
-            raise Unfinished(f"the database is from a newer kernelgate (schema {current}), and was left untouched")
         if locks.is_shared(engine):  # a large table may take longer than any query should
             driver: Any = connection.connection.driver_connection
             driver.without_limits()
@@ -151,4 +175,4 @@ def _migrate(engine: Engine) -> None:
         else:  # SQLite's driver would otherwise commit each CREATE TABLE by itself
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)

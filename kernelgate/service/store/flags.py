@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from kernelgate.flags import file, paths, prepared
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.records import Catalogue, FeatureInfo, OpInfo
-from kernelgate.service.store import locks, pinning
+from kernelgate.service.store import locks, newer, pinning
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.pinning import Scope, word
 from kernelgate.service.store.schema import FlagRow, FlipRow, PinRow, RunRow, StackRow, now
@@ -172,6 +172,7 @@ class FlagStore:
         self.db.commit()  # waiting with the database locked would block whoever has the turn
         home.mkdir(parents=True, exist_ok=True)
         with locks.exclusive(self.db.get_bind().engine, home, "publish"):
+            newer.refuse(paths.flags_file(home, self.stack_id))
             try:
                 self._note_lapses()
                 self._commit_for_replicas()
@@ -263,7 +264,9 @@ class Mirror:
             path = paths.flags_file(self._home, stack_id)
             if self._written.get(stack_id) != self._stamp(path, time):
                 with locks.exclusive(engine, self._home, "publish"):
-                    FlagStore(db, stack_id)._write(path)
+                    with contextlib.suppress(newer.NewerData):
+                        newer.refuse(path)
+                        FlagStore(db, stack_id)._write(path)
                     self._written[stack_id] = self._stamp(path, time)
                 behind.append(stack_id)
         return behind
