@@ -98,7 +98,7 @@ def test_other_ways_to_save_the_same_file(load, content):
         ("ops: [kernelgate.kernels]", "limits: {job_seconds: 0}", 5, "greater than 0"),
         ("ops: [kernelgate.kernels]", "limits: 5", 5, "with keys from job_seconds"),
         ("ops: [kernelgate.kernels]", "sources: {}", 5, "already given on line 1"),
-        ("ops: [kernelgate.kernels]", "ops: &a [*a]", 1, "refers to itself"),
+        ("ops: [kernelgate.kernels]", "ops: &a [*a]", 5, "refers to itself"),
         ("  triton.topk", "\ttriton.topk", 4, "use spaces"),
         ("monthly}", "monthly", 3, "starts on line 2"),
         ("café", "\0", 4, "control character"),

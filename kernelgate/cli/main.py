@@ -14,6 +14,7 @@ from kernelgate.cli import flag_commands, init_command, serve_command, terminal
 from kernelgate.cli import release_commands as upstream
 from kernelgate.cli import stack_commands as stack
 from kernelgate.cli import upgrade_commands as upgrade
+from kernelgate.service import variables
 from kernelgate.service.errors import KernelgateError, Unfinished
 
 app = typer.Typer(help=kernelgate.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -46,7 +47,9 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
-) -> None: ...
+) -> None:
+    for warning in variables.settle():
+        terminal.line(f"kernelgate: {warning}", "yellow", stderr=True)
 
 
 def main() -> None:

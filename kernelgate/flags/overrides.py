@@ -1,7 +1,10 @@
 """Overrides: reading them, and finding the one that applies to a flag."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+
+from kernelgate.flags.environment import QUOTES, as_seen
 
 BASELINE = "baseline"
 ALL = "all"
@@ -10,7 +13,7 @@ ALL = "all"
 Setting = bool | str
 Layer = dict[str, Setting]
 
-WORDS = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False, BASELINE: False}
+WORDS = dict.fromkeys(("on", "true", "yes", "1"), True) | dict.fromkeys(("off", "false", "no", "0", BASELINE), False)
 
 
 def layer(settings: Mapping[str, Setting]) -> Layer:
@@ -22,7 +25,7 @@ def layer(settings: Mapping[str, Setting]) -> Layer:
             )
         name = ALL if name.strip().lower() == ALL else name.strip()
         setting = value if isinstance(value, bool) else WORDS.get(value.strip().lower(), value.strip())
-        if not name or setting == "":
+        if not name or setting == "" or "=" in str(setting):
             raise ValueError("an override is written name=value, as in softmax=baseline or all=off")
         if name == ALL and setting is not False:
             raise ValueError(f"'all' can only be turned off, not set to {value!r}")
@@ -34,12 +37,18 @@ def parse(text: str) -> tuple[Layer, list[str]]:
     """KERNELGATE_OVERRIDE as a layer, and what was wrong with the entries that were left out."""
     result: Layer = {}
     problems = []
-    for entry in filter(str.strip, text.split(",")):
+    # No name holds a space, a semicolon or a quote, so any of them ends an entry as a comma does.
+    joined = re.sub(f"[\\s{QUOTES}]*=[ \t{QUOTES}]*(?![^\\s,;]+\\s*=)", "=", as_seen(text))
+    for entry in re.findall(f"[^\\s,;{QUOTES}]+", joined):
         name, _, value = entry.partition("=")
         try:
-            result |= layer({name: value})
+            [(name, setting)] = layer({name: value}).items()
         except ValueError as error:
-            problems.append(f"KERNELGATE_OVERRIDE: {entry.strip()!r} is ignored: {error}")
+            problems.append(f"KERNELGATE_OVERRIDE: {entry!r} is ignored: {error}")
+            continue
+        if name in result:
+            problems.append(f"KERNELGATE_OVERRIDE: {name} is given twice, and the last applies: {entry!r}")
+        result[name] = setting
     return result, problems
 
 

@@ -5,9 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+from kernelgate.flags import environment
+
 
 def home() -> Path:
-    if chosen := os.environ.get("KERNELGATE_HOME", "").strip():
+    if chosen := environment.value("HOME"):
         return Path(chosen).expanduser().absolute()
     if sys.platform == "darwin":
         return Path.home() / "Library" / "Application Support" / "kernelgate"
@@ -28,7 +30,7 @@ def pulled_file(state: Path) -> Path:
 
 def exported_file() -> Path | None:
     """The one that KERNELGATE_FLAGS names."""
-    chosen = os.environ.get("KERNELGATE_FLAGS", "").strip()
+    chosen = environment.value("FLAGS")
     return Path(chosen).expanduser() if chosen else None
 
 

@@ -48,7 +48,7 @@ def _with_torch() -> Interpreter:
 
 def executable(given: str, folder: Path, origin: str) -> str:
     # Links stay unresolved: a virtual environment is known by where its link is.
-    path = folder / Path(given).expanduser()
+    path = folder / os.path.expanduser(given)  # noqa: PTH111 (Path's raises for an unknown user)
     if given and path.is_dir():
         path = path / "bin" / "python"
     found = shutil.which(path) or (shutil.which(given) if os.sep not in given else None)

@@ -1,7 +1,11 @@
-"""Which of the service's environment variables other programs may see."""
+"""The service's environment variables: checking them, and which of them other programs may see."""
 
 import os
 import re
+from urllib.parse import urlsplit
+
+from kernelgate.flags import environment
+from kernelgate.service.errors import BadInput
 
 _OURS = re.compile(r"KERNELGATE_.*|(GITHUB|GH)_TOKEN|PG(PASSWORD|PASSFILE|SERVICE.*|SSL.*)")
 _INDEXES = re.compile(r"(PIP|UV)_.*(INDEX|LINKS).*")
@@ -9,6 +13,44 @@ _SECRET_NAME = re.compile(
     r"PASSWORD|PASSWD|(^|_)(TOKEN|SECRET|CREDENTIALS?|AUTH|API_?KEY|(ACCESS|PRIVATE)_KEY)(_|$)", re.I
 )
 _SECRET_VALUE = re.compile(r"://[^/\s]+@")
+# Kubernetes sets these for each service whose name starts with kernelgate.
+_SERVICE_LINK = re.compile(r"KERNELGATE_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)")
+
+
+def settle() -> list[str]:
+    """Refuse mistakes, and tidy the values in place, so that every reader and child gets the same. Gives warnings."""
+    unknown = dict(environment.unknown())
+    if misspelt := [f"{name} isn't a setting; did you mean {meant}?" for name, meant in unknown.items() if meant]:
+        raise BadInput("\n".join(misspelt))
+    for short in environment.NAMES:
+        if (name := environment.PREFIX + short) in os.environ:
+            value = os.environ[name] = environment.value(short)
+            if value and short in environment.PATHS:
+                os.environ[name] = _path(name, value)
+            elif value and short == "INDEX_URL" and not is_url(value, ("http", "https", "file")):
+                raise BadInput(f"{name} isn't a URL; write it as https://host/simple")  # it may hold a password
+    if "GITHUB_TOKEN" in os.environ:
+        os.environ["GITHUB_TOKEN"] = environment.unquoted(os.environ["GITHUB_TOKEN"])
+    return [f"{name} isn't a setting, and has no effect" for name in unknown if not _SERVICE_LINK.fullmatch(name)]
+
+
+def is_url(value: str, schemes: tuple[str, ...] = ("http", "https")) -> bool:
+    try:
+        parts = urlsplit(value)
+        usable = parts.scheme in schemes and (parts.hostname or parts.scheme == "file") and parts.port != 0
+    except ValueError:
+        return False
+    return bool(usable) and " " not in value and value.isprintable()
+
+
+def _path(name: str, value: str) -> str:
+    if unset := re.search(r"(?:^|/)\$\{?(\w+)", value):
+        raise BadInput(f"{name} holds ${unset[1]}, which isn't set")
+    if (path := os.path.expanduser(value)).startswith("~"):  # noqa: PTH111 (Path's raises)
+        raise BadInput(f"{name} starts with {value.partition('/')[0]}, which is nobody's home folder")
+    if name == "KERNELGATE_HOME" and os.path.isfile(path):  # noqa: PTH113 (Path's raises for a folder that is closed)
+        raise BadInput(f"{name} names the file {path}, and must name a folder")
+    return path
 
 
 def for_tools() -> dict[str, str]:

@@ -6,13 +6,13 @@ import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from kernelgate.flags.packages import normalise
 from kernelgate.service.contents import subjects
 from kernelgate.service.running import cron
+from kernelgate.service.variables import is_url
 
 _ARCHITECTURES = ["sm_80", "sm_90a", "sm_100a", "sm_103a", "sm_120a"]
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
@@ -29,12 +29,7 @@ def _matching(pattern: str, what: str) -> AfterValidator:
 
 
 def _url(value: str) -> str:
-    try:
-        parts = urlsplit(value)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or any(letter.isspace() for letter in value):
+    if not is_url(value):
         raise ValueError("this isn't a URL; write it as https://host/path")  # not quoted, as it may hold a password
     return value
 
@@ -60,7 +55,7 @@ def _age(value: Any) -> timedelta:
 
 def architecture(value: str) -> str:
     """`sm_100a`, however it is spelt. Whether there is such a GPU is for the compilers to say."""
-    if not (found := re.fullmatch(r"(?:sm_?)?([1-9]\d{1,3}[a-z]?)", value.strip().lower())):
+    if not (found := re.fullmatch(r"(?:sm_?)?([1-9][0-9]{1,3}[a-z]?)", value.strip().lower())):
         raise ValueError(f"{value!r} isn't an architecture; write it as sm_80 or sm_100a")
     return f"sm_{found[1]}"
 
@@ -76,13 +71,35 @@ def _literal(value: Any) -> Any:
 def _tag(value: str) -> str:
     try:
         re.compile(value)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{value!r} isn't a regular expression: {error}") from None
     return value
 
 
+def _path(value: str) -> str:
+    try:
+        Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{value.partition('/')[0]!r} is nobody's home folder; yours is ~/") from None
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
+
+
+def _as_words(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        raise ValueError("a list needs brackets, as in [a, b]; one item with a comma is written ['a, b']")
+    return _as_list(value)
+
+
 _lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_listed, _words = BeforeValidator(_as_list), BeforeValidator(_as_words)
+_mapped = BeforeValidator(lambda value: value or {})
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[str, AfterValidator(_path)]
+Amount = Annotated[float, Field(gt=0, le=1_000_000, allow_inf_nan=False)]  # a longer wait overflows poll(2)
 Package = Annotated[str, _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a package's name, such as triton")]
 Module = Annotated[str, _matching(rf"(?!.*\.py$){_DOTTED}", "a module's name, such as my_package.kernels")]
 Name = Annotated[str, _matching(r"[\w.*-]+", "a name; use letters, digits and '_-.'")]
@@ -102,7 +119,7 @@ class _Section(BaseModel):
     def _empty_means_default(cls, given: Any) -> Any:
         if isinstance(given, dict):
             return {key: value for key, value in given.items() if value is not None or key not in cls.known_keys()}
-        return {} if given is None else given
+        return given or {}
 
 
 # For each kind of source: the keys that it needs, and those that it may have besides `package` and `every`.
@@ -122,13 +139,13 @@ class Source(_Section):
     kind: Annotated[Literal["index", "folder", "feed", "github", "pulls", "redist", "notes", "blog"], _lower]
     package: Package | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
-    path: str | None = None
+    path: Location | None = None
     repo: (
         Annotated[str, _matching(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", "a repository, such as pytorch/pytorch")] | None
     ) = None
     query: str | None = None
     tag: Annotated[str, AfterValidator(_tag)] | None = None
-    since: Annotated[str, _matching(r"\d+(\.\d+)*", "a version, such as 2.9")] | None = None
+    since: Annotated[str, _matching(r"[0-9]{1,20}(\.[0-9]{1,20})*", "a version, such as 2.9")] | None = None
     every: Annotated[str, AfterValidator(cron.checked)] = "monthly"
     try_: bool = Field(default=True, alias="try")
     min_age: Annotated[timedelta, BeforeValidator(_age)] = timedelta()
@@ -148,12 +165,12 @@ class Source(_Section):
 class Compile(_Section):
     """A user's CUDA or Triton file, and what its PTX must hold."""
 
-    file: Annotated[str, _matching(r".+\.(cu|py)", "a .cu file, or a .py file with a Triton kernel")]
-    expect: Annotated[list[Annotated[str, Field(min_length=1)]], _listed, Field(min_length=1)]
+    file: Annotated[Location, _matching(r".+\.(cu|py)", "a .cu file, or a .py file with a Triton kernel")]
+    expect: Annotated[list[Text], _listed, Field(min_length=1)]
     kernel: Annotated[str, _matching(r"\w+", "a function's name")] | None = None
-    signature: dict[str, str] = {}
-    constants: dict[str, Constant] = {}
-    options: dict[str, Constant] = {}
+    signature: Annotated[dict[str, str], _mapped] = {}
+    constants: Annotated[dict[str, Constant], _mapped] = {}
+    options: Annotated[dict[str, Constant], _mapped] = {}
 
     @property
     def toolchain(self) -> str:
@@ -178,17 +195,17 @@ class Feature(_Section):
     needs_probe: bool = False  # the symbol alone doesn't show that it works
     compile: Compile | None = None
     run: Annotated[str, _matching(rf"{_DOTTED}:\w+", "a function, such as my_probes:has_feature")] | None = None
-    packages: Annotated[list[Package], _listed] = []
+    packages: Annotated[list[Package], _words] = []
     priority: Annotated[Literal["high", "medium", "low"], _lower] = "medium"
     why: str = ""
-    mentions: Annotated[list[str], _listed] = []
+    mentions: Annotated[list[Text], _words] = []
     actions: Annotated[list[str], _listed] = []
 
 
 class Limits(_Section):
-    job_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
-    candidates_gb: float = Field(default=20, gt=0, allow_inf_nan=False)
-    gpu_wait_seconds: float = Field(default=1800, gt=0, allow_inf_nan=False)
+    job_seconds: Amount = 300
+    candidates_gb: Amount = 20
+    gpu_wait_seconds: Amount = 1800
 
 
 class Timetable(_Section):
@@ -214,16 +231,16 @@ class Executor(_Section):
 
 
 class Watchlist(_Section):
-    sources: dict[Name, Source] = {}
-    families: dict[Name, Annotated[list[str], _listed]] = {}
-    features: dict[Name, Feature] = {}
-    ops: Annotated[list[Module], _listed] = []
-    benchmarks: Annotated[list[Name], _listed] = []
-    architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _listed] = _ARCHITECTURES
+    sources: Annotated[dict[Name, Source], _mapped] = {}
+    families: Annotated[dict[Name, Annotated[list[Text], _words]], _mapped] = {}
+    features: Annotated[dict[Name, Feature], _mapped] = {}
+    ops: Annotated[list[Module], _words] = []
+    benchmarks: Annotated[list[Name], _words] = []
+    architectures: Annotated[list[Annotated[str, AfterValidator(architecture)]], _words] = _ARCHITECTURES
     alerts: Annotated[list[str], _listed] = []
     schedule: Timetable = Timetable()
     limits: Limits = Limits()
-    python: str | None = None
+    python: Location | None = None
     executor: Executor = Executor()
 
     def package_of(self, name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 import kernelgate
+from kernelgate.flags.environment import unquoted
 
 _INDEX_VARIABLES = ("KERNELGATE_INDEX_URL", "PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL")
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
@@ -41,7 +42,7 @@ def client_options() -> dict[str, Any]:
 
 
 def _first(values: Iterable[str | None]) -> str | None:
-    return next((value.strip() for value in values if value and value.strip()), None)
+    return next(filter(None, (unquoted(value or "") for value in values)), None)
 
 
 def _user_folder() -> Path:
@@ -58,7 +59,7 @@ def _pip(key: str) -> Iterator[str | None]:
     for path in (*files, Path("/etc/pip.conf"), *(folder / "pip" / "pip.conf" for folder in system)):
         config = configparser.RawConfigParser()
         with contextlib.suppress(configparser.Error, UnicodeDecodeError):
-            config.read(path, encoding="utf-8")
+            config.read(path, encoding="utf-8-sig")
         for section in ("install", "global"):
             yield from (config.get(section, spelling, fallback=None) for spelling in (key, key.replace("-", "_")))
 
@@ -68,7 +69,7 @@ def _uv_indexes() -> Iterator[str]:
     usual = [Path("uv.toml"), _user_folder() / "uv" / "uv.toml", Path("/etc/uv/uv.toml")]
     for path in [Path(chosen)] if chosen else usual:
         with contextlib.suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
-            config = tomllib.loads(path.read_text(encoding="utf-8"))
+            config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             found = [index["url"] for index in config.get("index", []) if index.get("default")]
             found += [config.get("index-url"), config.get("pip", {}).get("index-url")]
             yield from (url for url in found if isinstance(url, str))

@@ -1,16 +1,25 @@
 """What a user may ask for: `triton==3.7.1`, `triton>=3.7`, `triton`, or a wheel file."""
 
 import hashlib
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
+from packaging.specifiers import Specifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
+from kernelgate.flags.environment import as_seen, unquoted
 from kernelgate.flags.packages import normalise
 from kernelgate.service.errors import BadInput
+
+_VERSION_OR_FILE = re.compile(r"\d\.\d|^v?\d+$|\.(txt|toml|lock|zip|tar\.gz)$", re.I)
+_NEARLY = re.compile(
+    r"(?!v\d)([A-Za-z][\w.-]*?)(?: ?[-=@:] ?| )?v?(\d+(?:\.\d+)+(?:(?:a|b|rc|\.dev|\.post)\d+)*)", re.A
+)
 
 
 class Spec(NamedTuple):
@@ -43,25 +52,53 @@ def stamp(file: Path) -> str:
 
 
 def parse(given: str) -> Spec:
-    text = given.strip()
-    if text.endswith(".whl") and "://" not in text:
-        if not (file := Path(text).expanduser().absolute()).is_file():
-            raise BadInput(f"there is no file {text}")
-        try:
-            name, version, _, _ = parse_wheel_filename(file.name)
-        except InvalidWheelFilename as error:
-            raise BadInput(f"{file.name} isn't named as a wheel must be: {error}") from None
-        return Spec(name, f"{name} @ {file.as_uri()}", version, file)
+    text = unquoted(given)
+    if text.lower().endswith(".whl") and "://" not in text:
+        return _wheel(text)
+    text = as_seen(text).strip()
     try:
         requirement = Requirement(text)
-    except InvalidRequirement:
-        requirement = None
-    if requirement is None or requirement.url or requirement.marker:
-        shown = "a URL" if "://" in text else repr(given)  # it may hold a password
-        raise BadInput(f"{shown} isn't a release; write it as triton==3.7.1, or give a wheel's path")
+        pins = {Version(part.version) for part in requirement.specifier if _is_pin(part)}
+    except ValueError:
+        raise _not_a_release(text) from None
+    # As a name, each of these would be looked up in the index, where anyone may have taken it.
+    if requirement.url or requirement.marker or _VERSION_OR_FILE.search(requirement.name):
+        raise _not_a_release(text)
     requirement.name = normalise(requirement.name)
-    exact = [part.version for part in requirement.specifier if part.operator == "==" and "*" not in part.version]
-    return Spec(requirement.name, str(requirement), Version(exact[0]) if exact else None)
+    if pins:
+        version = max(pins)
+        if not requirement.specifier.contains(version, prereleases=True):
+            raise BadInput(f"no release can meet all of {text!r}")
+        requirement.specifier = SpecifierSet(f"=={version}")
+    return Spec(requirement.name, str(requirement), version if pins else None)
+
+
+def exact(given: str) -> Spec:
+    if (spec := parse(given)).version is None:
+        raise BadInput(f"{spec.text!r} isn't a release; write it as {spec.package}==1.2.3, or give a wheel's path")
+    return spec
+
+
+def _is_pin(part: Specifier) -> bool:
+    return part.operator in ("==", "===") and "*" not in part.version
+
+
+def _wheel(text: str) -> Spec:
+    if not os.path.isfile(found := os.path.expanduser(text)):  # noqa: PTH111, PTH113 (Path's raise for odd names)
+        raise BadInput(f"there is no file {text}")
+    file = Path(found).absolute()
+    try:
+        name, version, _, _ = parse_wheel_filename(file.name)
+    except InvalidWheelFilename as error:
+        raise BadInput(f"{file.name} isn't named as a wheel must be: {error}") from None
+    return Spec(name, f"{name} @ {file.as_uri()}", version, file)
+
+
+def _not_a_release(text: str) -> BadInput:
+    shown = "a URL" if "://" in text else repr(text[:200])  # it may hold a password
+    if near := _NEARLY.fullmatch(text[:200]):
+        return BadInput(f"{shown} isn't a release; did you mean {near[1]}=={near[2]}?")
+    return BadInput(f"{shown} isn't a release; write it as triton==3.7.1, or give a wheel's path")
 
 
 def parse_all(given: Sequence[str]) -> list[Spec]:
