@@ -12,9 +12,12 @@ from pathlib import Path
 import httpx
 
 from kernelgate.flags import file, paths
+from kernelgate.service import json_shape
+from kernelgate.service.effort import OverLimit
 from kernelgate.service.errors import UNREACHABLE, BadInput, Unfinished
 from kernelgate.service.report import Entry
-from kernelgate.service.sources import http, settings
+from kernelgate.service.sources import http, settings, transfer
+from kernelgate.service.store import newer
 
 ROUTE = "/api/v1/export"
 TOTAL_SECONDS = 120.0  # a server that drips bytes never trips the other limits
@@ -40,6 +43,7 @@ def checked_here(stacks: Sequence[str]) -> list[str]:
 
 
 def save(path: Path, content: bytes) -> Entry:
+    newer.refuse(path)
     stacks = sorted(file.loads(content))
     if changed := content != _present(path):
         try:
@@ -54,7 +58,9 @@ def pull(url: str, path: Path, stacks: Sequence[str] = ()) -> Entry:
     token = os.environ.get("KERNELGATE_TOKEN", "").strip()
     if not (token.isascii() and token.isprintable()):
         raise BadInput("KERNELGATE_TOKEN may hold only printable ASCII, since it is sent in a header")
-    headers = {"Accept": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    headers = {"Accept": "application/json", **transfer.ACCEPTED} | (
+        {"Authorization": f"Bearer {token}"} if token else {}
+    )
     where = http.public(str(address))
     try:
         response, content = asyncio.run(_get(address, headers | ({"If-None-Match": etag(old)} if old else {}), where))
@@ -91,18 +97,17 @@ async def _get(address: httpx.URL, headers: dict[str, str], where: str) -> tuple
         client = httpx.AsyncClient(timeout=_TIMEOUT, follow_redirects=False, **settings.client_options())
     except settings.UNUSABLE as error:
         raise Unfinished(f"the proxy or certificate settings can't be used ({type(error).__name__})") from None
-    body = bytearray()
     try:
         async with asyncio.timeout(TOTAL_SECONDS), client, client.stream("GET", address, headers=headers) as response:
-            async for chunk in response.aiter_bytes():
-                body += chunk
-                if len(body) > http.MAX_BYTES:
-                    raise Unfinished(f"{where} sent more than the limit of {http.MAX_BYTES >> 20} MiB")
+            body = await transfer.body(response, http.MAX_BYTES)
+        json_shape.check(body)
+    except OverLimit as error:
+        raise Unfinished(f"{where} {error}") from None
     except (TimeoutError, httpx.TimeoutException):
         raise Unfinished(f"{where} didn't answer in time") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise Unfinished(f"{where}{UNREACHABLE}{str(error) or type(error).__name__}") from None
-    return response, bytes(body)
+    return response, body
 
 
 def _require_flags(response: httpx.Response, content: bytes, where: str) -> None:
@@ -111,7 +116,7 @@ def _require_flags(response: httpx.Response, content: bytes, where: str) -> None
         raise Unfinished(f"{where} redirects to {http.public(str(response.next_request.url))}, which isn't followed")
     if status not in (200, 304):
         said = ""
-        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        with contextlib.suppress(ValueError, TypeError, KeyError):
             said = f": {str(json.loads(content)['message'])[:2000]}"
         advice = "; set KERNELGATE_TOKEN to the service's token" if status == 401 else said
         raise Unfinished(f"{where} answered {status} {response.reason_phrase}{advice}")

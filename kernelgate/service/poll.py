@@ -56,6 +56,8 @@ def poll(session: Session, names: Sequence[str] = (), *, offline: bool = False) 
             if outcome is not None:
                 _record(session, name, outcome, rows)
                 row.state = visits[name].state
+            for warning in visits[name].warnings:
+                session.report.error(warning, source=name)
             row.last_success = now()
         sources.record_rate_limits(db, web.closed_until)
         db.commit()

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import resource
 import sys
 import threading
 from datetime import timedelta
@@ -21,6 +22,7 @@ from kernelgate.service.store.schema import DeliveryRow, DestinationRow, now
 
 GIVE_UP_AFTER = timedelta(days=3)
 BAD_URL = "Apprise doesn't take this URL; check its scheme and its parts"
+MAX_MEMORY_BYTES = 512 << 20  # Apprise reads the whole of a reply, however long
 _DEADLINE = 60  # seconds for one message, however slowly the reply trickles in
 _READ_SECONDS = 30  # Apprise's own 4 would have a slow destination take a message, and then get it again
 _MOST_FAILURES = 3  # in one go. More than one, so that a message that is always refused holds up no other.
@@ -90,6 +92,8 @@ class _Log(logging.Handler):
 
 
 def main() -> None:
+    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     job = json.load(sys.stdin)
     home = Path(job["home"])
     with (

@@ -101,9 +101,5 @@ def _is_listed(space: Namespace, cls: Thing) -> bool:
     module = cls.module
     while _is_private(module):
         module = module.rpartition(".")[0]
-    names = [
-        name
-        for name, places in space.globals(cls.module).items()
-        if not name.startswith("_") and any(binding is cls.binding for _, binding in places)
-    ]
+    names = [name for name in space.names_of(cls) if not name.startswith("_")]
     return any(cls in space.member([Thing(module)], name) for name in names)

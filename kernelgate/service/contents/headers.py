@@ -66,7 +66,8 @@ def _public(paths: Iterable[str]) -> dict[str, list[str]]:
     for folder, held in folders.items():
         top = min(path.count("/") for path in held)
         # Beside a .h file of the same name, a .hpp file is its implementation.
-        public[folder] = [path for path in held if path.count("/") == top and f"{path[:-4]}.h" not in held]
+        present = set(held)
+        public[folder] = [path for path in held if path.count("/") == top and f"{path[:-4]}.h" not in present]
     return public
 
 

@@ -4,18 +4,17 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from packaging.version import Version
 
-from kernelgate.flags.packages import normalise
 from kernelgate.service.contents.cache import Entry
 from kernelgate.service.contents.release import Contents, ContentsError, Wheel, look
 from kernelgate.service.errors import BadInput, Unfinished, suggest
 from kernelgate.service.sources import folder, http, index, settings, versions
+from kernelgate.service.stacks import specs
 from kernelgate.service.watchlist import Loaded, Source
 
 
@@ -63,14 +62,9 @@ class Locator:
             if not (path := Path(release).expanduser()).is_file():
                 raise BadInput(f"there is no file {release}")
             return Wheel(path.name, str(path.absolute()))
-        try:
-            name, text = re.split(r"\s*==\s*", release)
-            version = Version(text)
-            Source(kind="index", package=name)
-        except ValueError:
-            raise BadInput(f"{release!r} isn't a release; write it as triton==3.7.1, or give a wheel's path") from None
-
-        package, seen, failures = normalise(name), set(), []
+        spec = specs.exact(release)
+        package, version, seen, failures = spec.package, spec.version, set(), []
+        assert version is not None
         for source in self._sources(package, nightly=version.is_devrelease or bool(version.local)):
             note = self._note(source, version)
             if note and (stored := note.read()):
@@ -87,7 +81,7 @@ class Locator:
                 return index.with_credentials(wheel, source)
         if any(failure.status not in index.NO_SUCH_PACKAGE for failure in failures):
             raise Unfinished(f"{release} can't be found: {'; '.join(map(str, failures))}")
-        raise _no_wheel(package, text, seen)
+        raise _no_wheel(package, str(version), seen)
 
     def _sources(self, package: str, *, nightly: bool) -> list[Source]:
         """Folders, then the watchlist's indexes of this package, then the default index."""
@@ -112,7 +106,7 @@ class Locator:
             finally:
                 await web.close()
 
-        return list(index.sightings(package, asyncio.run(fetch())))
+        return index.sightings(package, asyncio.run(fetch()))
 
     def _note(self, source: Source, version: Version) -> Entry | None:
         """Where an index's answer is kept. A published file doesn't change, so a repeat needs no network."""

@@ -46,6 +46,7 @@ class Namespace:
         self._outlines: dict[str, list[Outline]] = {}
         self._globals: dict[str, dict[str, list[tuple[str, Binding | None]]]] = {}
         self._lineages: dict[Thing, list[Thing]] = {}
+        self._aliases: dict[str, dict[Binding | None, list[str]]] = {}
         self._following: set[Binding] = set()
         for path in snapshot.modules:
             parts = module_name(path).split(".")
@@ -105,6 +106,15 @@ class Namespace:
                         if name not in file.deleted:
                             table[name] = list(dict.fromkeys(table.get(name, []) + places))
         return self._globals[module]
+
+    def names_of(self, thing: Thing) -> list[str]:
+        """The attributes of its own module that are bound to it."""
+        if thing.module not in self._aliases:
+            table = self._aliases[thing.module] = {}
+            for name, places in self.globals(thing.module).items():
+                for _, binding in places:
+                    table.setdefault(binding, []).append(name)
+        return self._aliases[thing.module].get(thing.binding, [])
 
     def lineage(self, thing: Thing) -> list[Thing]:
         """A class, or a value's class, and then its bases, each after all that derive from it."""

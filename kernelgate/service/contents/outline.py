@@ -260,7 +260,8 @@ class _Reader:
             return
         items = node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
         names = _strings(items)
-        self.outline.exports = (self.outline.exports or []) + names
+        self.outline.exports = self.outline.exports or []
+        self.outline.exports += names
         self.outline.exports_more |= len(names) < len(items)
 
 

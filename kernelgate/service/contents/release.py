@@ -4,11 +4,14 @@ import hashlib
 import json
 import stat
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
+from kernelgate.service import effort
 from kernelgate.service.contents import changes, literals, subjects
 from kernelgate.service.contents.cache import Entry
 from kernelgate.service.contents.errors import ContentsError
@@ -16,6 +19,10 @@ from kernelgate.service.contents.namespace import Namespace
 from kernelgate.service.contents.snapshot import Snapshot
 
 __all__ = ["Contents", "ContentsError", "Wheel", "diff", "look"]
+
+T = TypeVar("T")
+
+QUESTION_SECONDS = 300.0  # of the processor's; the diff of two torch releases takes 15
 
 
 @dataclass(frozen=True)
@@ -37,21 +44,21 @@ class Contents:
     def has(self, subject: str) -> bool:
         """Raises ValueError if the subject is malformed."""
         asked = subjects.parse(subject)
+        return _answer(lambda: self._has(asked), self)
+
+    def _has(self, asked: subjects.Subject) -> bool:
         if asked.literal:
             return literals.occurs(self._snapshot, ".".join((*asked.parents, asked.last)), asked.literal)
-        try:
-            owners = self._python.find(asked.parents)
-            names = set().union(*map(self._python.names, owners), () if asked.parents else self._c_names)
-            if asked.is_pattern:
-                matches = [name for name in names if fnmatchcase(name, asked.last)]
-            else:
-                matches = [asked.last] if asked.last in names else []
-            if asked.parameter is None:
-                return bool(matches)
-            signatures = (self._python.parameters(self._python.member(owners, name)) for name in matches)
-            return any(asked.parameter in (signature or ()) for signature in signatures)
-        except RecursionError:
-            raise ContentsError(f"{self.package} {self.version} nests its names too deeply to follow") from None
+        owners = self._python.find(asked.parents)
+        names = set().union(*map(self._python.names, owners), () if asked.parents else self._c_names)
+        if asked.is_pattern:
+            matches = [name for name in names if fnmatchcase(name, asked.last)]
+        else:
+            matches = [asked.last] if asked.last in names else []
+        if asked.parameter is None:
+            return bool(matches)
+        signatures = (self._python.parameters(self._python.member(owners, name)) for name in matches)
+        return any(asked.parameter in (signature or ()) for signature in signatures)
 
     @cached_property
     def _python(self) -> Namespace:
@@ -84,12 +91,21 @@ def diff(old: Contents, new: Contents) -> tuple[list[str], list[str]]:
     if stored := entry.read():
         added, removed = json.loads(stored)
         return added, removed
-    try:
-        added, removed = _gained(old, new), _gained(new, old)
-    except RecursionError:
-        raise ContentsError(f"{new.package} nests its names too deeply to follow") from None
+    added, removed = _answer(lambda: (_gained(old, new), _gained(new, old)), old, new)
     entry.write(json.dumps([added, removed]).encode())
     return added, removed
+
+
+def _answer(question: Callable[[], T], *releases: Contents) -> T:
+    try:
+        return effort.bounded(question, QUESTION_SECONDS)
+    except RecursionError:
+        why = "nests its names too deeply to follow"
+    except effort.OverLimit as error:
+        why = str(error)
+    for release in releases:
+        vars(release).pop("_python", None)  # its tables are half filled, and would give wrong answers
+    raise ContentsError(f"{' against '.join(f'{each.package} {each.version}' for each in releases)} {why}")
 
 
 def _gained(old: Contents, new: Contents) -> list[str]:

@@ -1,28 +1,29 @@
 """A wheel on a server, as a file whose bytes are fetched when they are wanted."""
 
+import asyncio
 import hashlib
 import io
 import re
 import tempfile
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from bisect import bisect_left, bisect_right
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from itertools import pairwise
 from typing import IO
 
 import httpx
 
 from kernelgate.service.contents.errors import ContentsError
-from kernelgate.service.sources import settings
+from kernelgate.service.effort import OverLimit
+from kernelgate.service.sources import settings, transfer
 from kernelgate.service.sources.http import public
 
 MAX_DOWNLOAD_BYTES = 4 << 30
 MAX_RANGE_BYTES = 256 << 20
 MAX_REQUESTS = 5000
-MAX_REDIRECTS = 10
-# A reply may take this long, and a second more for each MIN_BYTES_PER_SECOND that it has delivered.
-PATIENCE_SECONDS = 20.0
+# A part has this long in hand. Each MIN_BYTES_PER_SECOND delivered earns a second back, and none can be saved up.
+PATIENCE_SECONDS = 30.0
 MIN_BYTES_PER_SECOND = 50_000
 TOTAL_SECONDS = 3600.0
 RETRY_PAUSES = (0.2, 1.0)
@@ -59,27 +60,38 @@ def coalesce(spans: Iterable[Span], spare: int) -> list[Span]:
 
 @contextmanager
 def opened(url: str, size: int | None, sha256: str | None) -> Iterator["RemoteFile"]:
-    timeout = httpx.Timeout(PATIENCE_SECONDS, connect=5)
     try:
-        http = httpx.Client(timeout=timeout, **settings.client_options())
+        http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=5), **settings.client_options())
     except settings.UNUSABLE as error:
         raise ContentsError(f"the proxy or certificate settings can't be used ({type(error).__name__})") from None
     http.headers["Accept-Encoding"] = "identity"
-    with http, tempfile.TemporaryFile() as copy:
-        yield RemoteFile(http, copy, url, size, sha256)
+    # Only a coroutine can be stopped at any point of a reply: dripped headers or trailers trip no timeout of httpx's.
+    with asyncio.Runner() as runner, tempfile.TemporaryFile() as copy:
+        try:
+            yield RemoteFile(runner, http, copy, url, size, sha256)
+        finally:
+            runner.run(http.aclose())
 
 
 class RemoteFile:
     """What has been fetched lies at its own offset in a sparse temporary file."""
 
-    def __init__(self, http: httpx.Client, copy: IO[bytes], url: str, size: int | None, sha256: str | None) -> None:
-        self._http, self._copy, self._url, self._where = http, copy, url, public(url)
+    def __init__(
+        self,
+        runner: asyncio.Runner,
+        http: httpx.AsyncClient,
+        copy: IO[bytes],
+        url: str,
+        size: int | None,
+        sha256: str | None,
+    ) -> None:
+        self._runner, self._http, self._copy, self._url, self._where = runner, http, copy, url, public(url)
         self._size, self._sha256 = size or 0, sha256
-        self._held: list[Span] = []
+        self._edges: list[int] = []  # where what is held starts and ends, in turn
         self._position = self._requests = 0
         self._deadline = time.monotonic() + TOTAL_SECONDS
         # Some content networks refuse a range counted from the end, so the first request only learns the size.
-        self._fetch(0, 1)
+        self._need(0, 1)
         self._need(max(self._size - _TAIL_BYTES, 0), self._size)
 
     def prefetch(self, spans: Iterable[Span]) -> None:
@@ -110,90 +122,89 @@ class RemoteFile:
     def _need(self, start: int, end: int) -> None:
         if end - start > MAX_RANGE_BYTES:
             raise ContentsError(f"{self._where} has a part over the limit of {MAX_RANGE_BYTES >> 20} MiB")
-        while True:
-            for low, high in self._held:
-                if low <= start < high:
-                    start = high
-                elif low < end <= high:
-                    end = low
-            if start >= end:
-                return
-            self._fetch(start, end)
+        if self._missing(start, end):
+            self._runner.run(self._fill(start, end))
 
-    def _fetch(self, start: int, end: int) -> None:
+    def _missing(self, start: int, end: int) -> Span | None:
+        if (after := bisect_right(self._edges, start)) % 2:
+            start = self._edges[after]
+        if (after := bisect_left(self._edges, end)) % 2:
+            end = self._edges[after - 1]
+        return (start, end) if start < end else None
+
+    async def _fill(self, start: int, end: int) -> None:
+        """One clock for the whole part, so that a server gains no time by sending it a byte to a reply."""
+        try:
+            async with asyncio.timeout_at(self._latest()) as self._clock:
+                while missing := self._missing(start, end):
+                    await self._fetch(*missing)
+        except TimeoutError:
+            raise ContentsError(f"{self._where} didn't answer in time") from None
+
+    def _latest(self) -> float:
+        return min(time.monotonic() + PATIENCE_SECONDS, self._deadline)
+
+    async def _fetch(self, start: int, end: int) -> None:
         self._requests += 1
         if self._requests > MAX_REQUESTS:
             raise ContentsError(f"{self._where} takes more than {MAX_REQUESTS} requests to read")
         for pause in RETRY_PAUSES:
             try:
-                self._try(start, end)
+                await self._try(start, end)
                 return
             except _Passing:
-                time.sleep(pause)
-        self._try(start, end)
+                await asyncio.sleep(pause)
+        await self._try(start, end)
 
-    def _try(self, start: int, end: int) -> None:
+    async def _try(self, start: int, end: int) -> None:
         try:
-            response = self._get({"Range": f"bytes={start}-{end - 1}"})
+            response = await self._get({"Range": f"bytes={start}-{end - 1}"})
             if response.status_code in _REFUSES_RANGES:
-                response.close()
-                response = self._get({})
-            with closing(response):
+                await response.aclose()
+                response = await self._get({})
+            async with aclosing(response):
                 if response.status_code == 206:
-                    self._take_range(response, start, end)
+                    await self._take_range(response, start, end)
                 elif response.status_code == 200:
-                    self._take_whole(response)
+                    await self._take_whole(response)
                 else:
                     kind = _Passing if response.status_code in _PASSING else ContentsError
                     raise kind(f"{self._where} answered {response.status_code} {response.reason_phrase}")
+        except OverLimit as error:
+            raise ContentsError(f"{self._where} {error}") from None
         except httpx.TimeoutException:
             raise ContentsError(f"{self._where} didn't answer in time") from None
         except (httpx.ReadError, httpx.RemoteProtocolError):
-            if self._http.is_closed:
-                raise ContentsError(f"{self._where} didn't answer in time") from None
             raise _Passing(f"{self._where} sent a broken or truncated reply") from None
         except httpx.ConnectError as error:
             raise ContentsError(f"{self._where} can't be reached: {error}") from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:  # their text may quote the URL
             raise ContentsError(f"{self._where} can't be reached: {type(error).__name__}") from None
 
-    def _get(self, headers: dict[str, str]) -> httpx.Response:
-        """httpx would read a redirect's body without limit. Its `next_request` drops credentials between hosts."""
-        request = self._http.build_request("GET", self._url, headers=headers)
-        for _ in range(MAX_REDIRECTS):
-            if self._http.is_closed:
-                raise ContentsError(f"{self._where} didn't answer in time")
-            watchdog = threading.Timer(PATIENCE_SECONDS, self._http.close)  # dripped headers trip no timeout
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                response = self._http.send(request, stream=True)
-            finally:
-                watchdog.cancel()
-            if response.next_request is None:
-                return response
-            response.close()
-            request = response.next_request
-        raise ContentsError(f"{self._where} redirects more than {MAX_REDIRECTS} times")
+    async def _get(self, headers: dict[str, str]) -> httpx.Response:
+        return await transfer.follow(self._http, self._http.build_request("GET", self._url, headers=headers))
 
-    def _take_range(self, response: httpx.Response, start: int, end: int) -> None:
+    async def _take_range(self, response: httpx.Response, start: int, end: int) -> None:
         stated = re.fullmatch(r"bytes (\d{1,15})-(\d{1,15})/(\d{1,15})", response.headers.get("Content-Range", ""))
         first, last, size = map(int, stated.groups()) if stated else (-1, -1, -1)
         if not first == start <= last < min(end, size):
             raise ContentsError(f"{self._where} answered with a range that wasn't asked for")
         self._learn_size(size)
         self._copy.seek(start)
-        if sum(map(self._copy.write, self._chunks(response, last + 1 - start))) != last + 1 - start:
+        async for chunk in self._chunks(response, last + 1 - start):
+            self._copy.write(chunk)
+        if self._copy.tell() != last + 1:
             raise _Passing(f"{self._where} sent a truncated reply")
-        self._held = coalesce([*self._held, (start, last + 1)], 0)
+        low, high = bisect_left(self._edges, start), bisect_right(self._edges, last + 1)
+        self._edges[low:high] = [start] * (low % 2 == 0) + [last + 1] * (high % 2 == 0)
 
-    def _take_whole(self, response: httpx.Response) -> None:
+    async def _take_whole(self, response: httpx.Response) -> None:
         limit = min(self._size or MAX_DOWNLOAD_BYTES, MAX_DOWNLOAD_BYTES)
         if (stated := response.headers.get("Content-Length", "")).isdecimal() and int(stated) > limit:
             raise ContentsError(f"{self._where} has {stated} bytes, over the limit of {limit}")
         self._copy.seek(0)
         digest, head = hashlib.sha256(), b""
-        for chunk in self._chunks(response, limit):
+        async for chunk in self._chunks(response, limit):
             head = (head + chunk[:2])[:2]
             if not b"PK".startswith(head):
                 raise ContentsError(f"{self._where} isn't a wheel: the reply isn't a zip file")
@@ -204,19 +215,20 @@ class RemoteFile:
         self._learn_size(self._copy.tell())
         if self._sha256 and digest.hexdigest() != self._sha256.lower():
             raise ContentsError(f"{self._where} doesn't have the sha256 that its index gives")
-        self._held = [(0, self._size)]
+        self._edges = [0, self._size]
 
     def _learn_size(self, size: int) -> None:
         if self._size not in (0, size):
             raise ContentsError(f"{self._where} has {size} bytes, where {self._size} were expected")
         self._size = size
 
-    def _chunks(self, response: httpx.Response, limit: int) -> Iterator[bytes]:
-        began, count = time.monotonic(), 0
-        for chunk in response.iter_raw():
+    async def _chunks(self, response: httpx.Response, limit: int) -> AsyncIterator[bytes]:
+        count = 0
+        async for chunk in response.aiter_raw():
             count += len(chunk)
             if count > limit:
                 raise ContentsError(f"{self._where} sent more than the limit of {limit} bytes")
-            if time.monotonic() > min(began + PATIENCE_SECONDS + count / MIN_BYTES_PER_SECOND, self._deadline):
-                raise ContentsError(f"{self._where} didn't answer in time")
+            if not self._clock.expired():
+                earned = (self._clock.when() or 0) + len(chunk) / MIN_BYTES_PER_SECOND
+                self._clock.reschedule(min(earned, self._latest()))
             yield chunk

@@ -6,4 +6,4 @@ from kernelgate.service.watchlist import Source
 
 
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
-    return versions.Listing(posts=[feed.post(entry) for entry in await feed.entries(visit, source)])
+    return await feed.read(visit, source, lambda entries: versions.Listing(posts=list(map(feed.post, entries))))

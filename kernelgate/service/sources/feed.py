@@ -1,37 +1,35 @@
 """An Atom or RSS feed of release tags, such as GitHub's."""
 
-import io
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
 from kernelgate.service.sources import http, text, versions
-from kernelgate.service.sources.http import SourceError, Visit
+from kernelgate.service.sources.http import Visit
 from kernelgate.service.watchlist import DEFAULT_TAG, Source
 
 
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
-    sightings, posts = [], []
-    for entry in await entries(visit, source):
-        if version := text.tagged_version(source.tag or DEFAULT_TAG, _tag(entry)):
-            posts.append(notes := post(entry))
-            sightings.append(versions.Sighting(version, notes.url, notes.published))
-    # A feed shows only its newest entries, so what is missing from it says nothing.
-    return versions.Listing(versions.group(sightings), complete=False, posts=posts)
+    def listing(entries: list[Any]) -> versions.Listing:
+        sightings, posts = [], []
+        for entry in entries:
+            if version := text.tagged_version(source.tag or DEFAULT_TAG, _tag(entry)):
+                posts.append(notes := post(entry))
+                sightings.append(versions.Sighting(version, notes.url, notes.published))
+        # A feed shows only its newest entries, so what is missing from it says nothing.
+        return versions.Listing(versions.group(sightings), complete=False, posts=posts)
+
+    return await read(visit, source, listing)
 
 
-async def entries(visit: Visit, source: Source) -> list[Any]:
-    reply = await visit.get(source.url or "", "application/atom+xml, application/rss+xml, */*;q=0.5")
-    import feedparser  # most polls end in 304, before this
+async def read(visit: Visit, source: Source, listing: Callable[[list[Any]], versions.Listing]) -> versions.Listing:
+    reply = await visit.get(source.url or "", "application/atom+xml, application/rss+xml, */*;q=0.5", prose=True)
+    await visit.web.quiet()
+    from kernelgate.service.sources import feed_page  # slow to import, and most polls end in 304
 
-    # Only the text is kept, so the markup needs no cleaning. Bare bytes could be taken for a file's name.
-    feed = feedparser.parse(io.BytesIO(reply.body), sanitize_html=False, resolve_relative_uris=False)
-    if not feed.get("version"):
-        raise SourceError(f"{reply.url} isn't an Atom or RSS feed")
-    if feed.bozo and not isinstance(feed.bozo_exception, feedparser.ThingsNobodyCaresAboutButMe):
-        raise SourceError(f"{reply.url} is a broken feed: {feed.bozo_exception}")
-    return list(feed.entries)
+    return reply.parsed(lambda reply: listing(feed_page.entries(reply)))
 
 
 def post(entry: Any) -> versions.Post:

@@ -1,16 +1,16 @@
 """A repository's releases, from GitHub's REST API."""
 
-import json
 import os
 from collections.abc import AsyncIterator
 from typing import Any
 
 from kernelgate.service.sources import http, text, versions
-from kernelgate.service.sources.http import SourceError, Visit
+from kernelgate.service.sources.http import Reply, SourceError, Visit
 from kernelgate.service.watchlist import DEFAULT_TAG, Source
 
 _API = "https://api.github.com"
 MAX_PAGES = 10
+MAX_ITEMS = 1000  # on a page, where 100 were asked for
 
 
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
@@ -41,14 +41,19 @@ async def pages(
     for number in range(MAX_PAGES):
         reply = await visit.get(url, "application/vnd.github+json", conditional=number == 0, token=token, serial=True)
         try:
-            items = json.loads(reply.body)[key] if key else json.loads(reply.body)
+            items = reply.parsed(Reply.json)
+            items = items[key] if key else items
         except (ValueError, KeyError, TypeError):
             items = None
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise SourceError(f"{reply.url} didn't answer as GitHub's API does")
+        if len(items) > MAX_ITEMS:
+            raise SourceError(f"{reply.url} has more than the limit of {MAX_ITEMS:,} items on a page")
         yield items, reply.next_page is not None
         if reply.next_page is None:
             return
         if not http.same_host(reply.next_page, base):
             raise SourceError(f"{reply.url} gives its next page on another host")
         url = reply.next_page
+    # Failing would stop this source for good, since the next poll would have even further to go.
+    visit.warnings.append(f"{reply.url} goes on past the limit of {MAX_PAGES} pages; the older ones weren't read")

@@ -4,24 +4,30 @@ import asyncio
 import contextlib
 import email.utils
 import hashlib
+import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit, urlunsplit
 
 import httpx
 
+from kernelgate.service import effort, json_shape
 from kernelgate.service.errors import UNREACHABLE
-from kernelgate.service.sources import settings
+from kernelgate.service.sources import settings, transfer
+
+T = TypeVar("T")
 
 MAX_BYTES = 64 << 20
+MAX_PROSE_BYTES = 16 << 20  # of a feed or of release notes, whose words take 20 times their size to split
+MAX_SOURCE_BYTES, SOURCE_SECONDS = 128 << 20, 300.0  # for all of one source's pages
+PARSE_SECONDS = 20.0
 TOTAL_SECONDS = 30.0  # a server that drips bytes never trips the other limits
 BACKOFF = (0.2, 0.8)  # seconds before each retry
 _TIMEOUT = httpx.Timeout(10, connect=4, pool=None)
 _PER_HOST = 100  # requests at once: the most that GitHub allows, and it takes as many sources on one host to reach
-_MAX_REDIRECTS = 10
 _SHORT_WAIT, _LONGEST_WAIT = 3, 3600  # a rate limit's seconds: sat out up to the first, and believed up to the second
 
 
@@ -43,6 +49,17 @@ class Reply(NamedTuple):
     body: bytes
     next_page: str | None = None
 
+    def parsed(self, parse: Callable[["Reply"], T]) -> T:
+        try:
+            return effort.bounded(lambda: parse(self), PARSE_SECONDS)
+        except effort.OverLimit as error:
+            raise SourceError(f"{self.url} {error}") from None
+
+    def json(self) -> Any:
+        """For use inside `parsed`. Raises ValueError if it isn't JSON."""
+        json_shape.check(self.body)
+        return json.loads(self.body)
+
 
 class Web:
     """What all the sources in one poll share. It follows the user's proxy and certificate settings."""
@@ -53,13 +70,33 @@ class Web:
         # A client for each request in flight: httpx limits connections only in all, and this limits them by host.
         self._lanes: dict[str, asyncio.LifoQueue[httpx.AsyncClient | None]] = {}
         self._clients: list[httpx.AsyncClient] = []
+        self._asking, self._none_asking = 0, asyncio.Event()
 
     async def close(self) -> None:
         for client in self._clients:
             await client.aclose()
 
-    async def get(self, url: str, headers: Mapping[str, str], *, serial: bool) -> tuple[httpx.Response, bytes]:
+    async def quiet(self) -> None:
+        """Await this before a long parse. It stops the event loop, and replies on their way would seem late."""
+        while self._asking:
+            self._none_asking.clear()
+            await self._none_asking.wait()
+
+    async def get(
+        self, url: str, headers: Mapping[str, str], most: int, *, serial: bool
+    ) -> tuple[httpx.Response, bytes]:
         """A reply with status 200 or 304. `serial` is for hosts that ask for one request at a time."""
+        self._asking += 1
+        try:
+            return await self._in_lane(url, headers, most, serial)
+        finally:
+            self._asking -= 1
+            if not self._asking:
+                self._none_asking.set()
+
+    async def _in_lane(
+        self, url: str, headers: Mapping[str, str], most: int, serial: bool
+    ) -> tuple[httpx.Response, bytes]:
         parts = urlsplit(public(url))
         limit = parts.netloc + "/search" * ("/search/" in parts.path)  # GitHub counts searches apart
         if (key := f"{parts.netloc} {serial}") not in self._lanes:
@@ -71,12 +108,12 @@ class Web:
             client = client or self._client()
             for pause in BACKOFF:
                 try:
-                    return await self._attempt(client, url, headers, limit)
+                    return await self._attempt(client, url, headers, most, limit)
                 except SourceError as error:
                     if not error.retry:
                         raise
                 await asyncio.sleep(pause)
-            return await self._attempt(client, url, headers, limit)
+            return await self._attempt(client, url, headers, most, limit)
         finally:
             self._lanes[key].put_nowait(client)
 
@@ -90,7 +127,7 @@ class Web:
         return client
 
     async def _attempt(
-        self, client: httpx.AsyncClient, url: str, headers: Mapping[str, str], limit: str
+        self, client: httpx.AsyncClient, url: str, headers: Mapping[str, str], most: int, limit: str
     ) -> tuple[httpx.Response, bytes]:
         where = public(url)
         if (wait := self.closed_until.get(limit, 0) - time.time()) > _SHORT_WAIT:
@@ -98,9 +135,10 @@ class Web:
         if wait > 0:
             await asyncio.sleep(wait)
         try:
+            request = client.build_request("GET", url, headers={**headers, **transfer.ACCEPTED})
             async with (
                 asyncio.timeout(TOTAL_SECONDS),
-                contextlib.aclosing(await _follow(client, url, headers)) as response,
+                contextlib.aclosing(await transfer.follow(client, request)) as response,
             ):
                 status = response.status_code
                 if (rest := _rest(response)) is not None:
@@ -111,11 +149,9 @@ class Web:
                     raise SourceError(
                         f"{where} answered {status} {response.reason_phrase}", status, retry=status >= 500
                     )
-                body = bytearray()
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > MAX_BYTES:
-                        raise SourceError(f"{where} sent more than the limit of {MAX_BYTES >> 20} MiB")
+                return response, await transfer.body(response, most)
+        except effort.OverLimit as error:
+            raise SourceError(f"{where} {error}") from None
         except (TimeoutError, httpx.TimeoutException):
             raise SourceError(f"{where} didn't answer in time") from None
         except (httpx.LocalProtocolError, UnicodeError):  # its text would quote the header, which may be a token
@@ -123,7 +159,6 @@ class Web:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             again = isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError)
             raise SourceError(f"{where}{UNREACHABLE}{str(error) or type(error).__name__}", retry=again) from None
-        return response, bytes(body)
 
 
 @dataclass
@@ -133,18 +168,30 @@ class Visit:
     web: Web
     folder: Path  # the watchlist's
     state: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # of what a poll that succeeded had to leave unread
+    _bytes: int = 0
+    _seconds: float = 0
 
     async def get(
-        self, url: str, accept: str, *, conditional: bool = True, token: str | None = None, serial: bool = False
+        self,
+        url: str,
+        accept: str,
+        *,
+        conditional: bool = True,
+        token: str | None = None,
+        serial: bool = False,
+        prose: bool = False,
     ) -> Reply:
         """With `conditional`, this is the source's main page, and Unchanged is raised if it is as it was."""
         headers = {"Accept": accept} | ({"Authorization": f"Bearer {token}"} if token else {})
         page = hashlib.sha256(public(url).encode()).hexdigest()[:16]
         asked = conditional and self.state.get("page") == page
-        response, body = await self.web.get(url, headers | (self.state["validators"] if asked else {}), serial=serial)
+        headers |= self.state["validators"] if asked else {}
+        response, body = await self.web.get(url, headers, MAX_PROSE_BYTES if prose else MAX_BYTES, serial=serial)
+        self._charge(url, len(body), response.elapsed.total_seconds())
         if response.status_code == 304 and asked:
             raise Unchanged
-        if not body.strip():
+        if not body or body.isspace():
             raise SourceError(f"{public(url)} sent an empty reply")
         if conditional:
             names = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
@@ -158,17 +205,14 @@ class Visit:
             following and str(response.url.join(following)),
         )
 
-
-async def _follow(client: httpx.AsyncClient, url: str, headers: Mapping[str, str]) -> httpx.Response:
-    """httpx would read a redirect's body without limit. Its `next_request` drops credentials between hosts."""
-    request = client.build_request("GET", url, headers=headers)
-    for _ in range(_MAX_REDIRECTS):
-        response = await client.send(request, stream=True)
-        if response.next_request is None:
-            return response
-        await response.aclose()
-        request = response.next_request
-    raise SourceError(f"{public(url)} redirects more than {_MAX_REDIRECTS} times")
+    def _charge(self, url: str, size: int, seconds: float) -> None:
+        self._bytes, self._seconds = self._bytes + size, self._seconds + seconds
+        if self._bytes > MAX_SOURCE_BYTES:
+            raise SourceError(
+                f"the pages up to {public(url)} are over the limit of {MAX_SOURCE_BYTES >> 20} MiB in all"
+            )
+        if self._seconds > SOURCE_SECONDS:
+            raise SourceError(f"the pages up to {public(url)} took over the limit of {SOURCE_SECONDS:g} s in all")
 
 
 def _rest(response: httpx.Response) -> float | None:

@@ -1,6 +1,5 @@
 """A simple package index, in JSON (PEP 691) or HTML (PEP 503)."""
 
-import json
 from collections.abc import Iterator
 from datetime import UTC
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from kernelgate.service.sources.http import Reply, SourceError, Visit
 from kernelgate.service.watchlist import Source
 
 if TYPE_CHECKING:
-    from pypi_simple import ProjectPage
+    from pypi_simple import DistributionPackage
 
 NO_SUCH_PACKAGE = (403, 404)  # an index kept in a storage bucket says 403 for what isn't there
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.5, text/html;q=0.01"
@@ -22,6 +21,7 @@ _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+h
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
     package = normalise(source.package or "")
     reply = await page(visit, source)
+    await visit.web.quiet()
     releases = versions.group(sightings(package, reply))
     if not releases:
         raise SourceError(f"{reply.url} lists no release of {package}")
@@ -41,8 +41,14 @@ async def page(visit: Visit, source: Source) -> Reply:
         raise
 
 
-def sightings(package: str, reply: Reply) -> Iterator[versions.Sighting]:
-    for file in _parse(package, reply).packages:
+def sightings(package: str, reply: Reply) -> list[versions.Sighting]:
+    from kernelgate.service.sources import index_page  # slow to import, and most polls end in 304
+
+    return reply.parsed(lambda reply: list(_sightings(package, index_page.files(package, reply))))
+
+
+def _sightings(package: str, files: "list[DistributionPackage]") -> Iterator[versions.Sighting]:
+    for file in files:
         name = unquote(file.filename).rpartition("/")[2]
         if version := version_of(name, package):
             time = file.upload_time and file.upload_time.replace(tzinfo=file.upload_time.tzinfo or UTC)
@@ -72,15 +78,3 @@ def with_credentials(wheel: Wheel, source: Source) -> Wheel:
         return wheel
     location = urlsplit(wheel.location)._replace(netloc=urlsplit(base).netloc).geturl()
     return Wheel(wheel.filename, location, wheel.sha256, wheel.size)
-
-
-def _parse(package: str, reply: Reply) -> "ProjectPage":
-    # Parsers are imported when there is something to parse: most polls end in 304.
-    from pypi_simple import ProjectPage, UnsupportedRepoVersionError
-
-    try:
-        if "json" in reply.content_type:
-            return ProjectPage.from_json_data(json.loads(reply.body), reply.url)
-        return ProjectPage.from_html(package, reply.body, reply.url)
-    except (ValueError, UnsupportedRepoVersionError) as error:
-        raise SourceError(f"{reply.url} isn't a package index page: {str(error).splitlines()[0]}") from None

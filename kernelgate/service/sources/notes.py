@@ -13,10 +13,11 @@ _HEADING = 120  # characters; a longer line is prose, which speaks of other rele
 
 
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
-    reply = await visit.get(source.url or "", "text/html")
+    reply = await visit.get(source.url or "", "text/html", prose=True)
     if not text.is_whole(reply.body):
         raise SourceError(f"{reply.url} was cut short")
-    paragraphs = text.paragraphs(reply.body.decode(errors="replace"))
+    await visit.web.quiet()
+    paragraphs = reply.parsed(lambda reply: text.paragraphs(reply.body.decode(errors="replace")))
     named = [match for line in paragraphs if len(line) <= _HEADING and (match := _RELEASE.search(line))]
     if not named:
         raise SourceError(f"{reply.url} names no release")

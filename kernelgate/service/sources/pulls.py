@@ -11,14 +11,15 @@ from kernelgate.service.watchlist import Source
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
     query = {"q": f"repo:{source.repo} is:pull-request {source.query}", "sort": "updated", "per_page": 100}
     seen_until = visit.state.get("updated")
-    found: list[dict[str, Any]] = []
+    posts, updates = [], []
     async for items, _ in github.pages(visit, source, f"/search/issues?{urlencode(query)}", "items"):
-        found += items
+        posts += [_post(item) for item in items if "number" in item]
+        updates += [str(item.get("updated_at") or "") for item in items]
         if seen_until is None or not items or str(items[-1].get("updated_at")) <= seen_until:
             break
-    if found:
-        visit.state["updated"] = max(str(item.get("updated_at") or "") for item in found)
-    return versions.Listing(posts=[_post(item) for item in found if "number" in item])
+    if updates:
+        visit.state["updated"] = max(updates)
+    return versions.Listing(posts=posts)
 
 
 def _post(item: dict[str, Any]) -> versions.Post:

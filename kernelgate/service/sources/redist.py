@@ -1,6 +1,5 @@
 """NVIDIA's redistributable manifests: a directory listing of redistrib_<version>.json."""
 
-import json
 import re
 from urllib.parse import urlsplit
 
@@ -9,6 +8,10 @@ from kernelgate.service.sources.http import Reply, SourceError, Visit
 from kernelgate.service.watchlist import Source
 
 _FIRST_POLL = 12  # manifests to read; older releases are listed without their dates and components
+MAX_NEW_MANIFESTS = 100
+MAX_LISTED = 10_000
+_LINK = re.compile(rb"""href=["']?([^"'>\s]*)""")
+_MANIFEST = re.compile(rb"redistrib_(\d{1,9}(?:\.\d{1,9}){1,9})\.json")
 
 
 async def fetch(visit: Visit, source: Source) -> versions.Listing:
@@ -17,12 +20,16 @@ async def fetch(visit: Visit, source: Source) -> versions.Listing:
     def address(name: str) -> str:
         return base._replace(path=f"{base.path.rstrip('/')}/{name}").geturl()
 
-    listing = await visit.get(address(""), "text/html")
-    found = re.findall(r"""href=["']?[^"'>\s]*redistrib_(\d+(?:\.\d+)+)\.json""", listing.body.decode(errors="replace"))
-    labels = sorted(set(found), key=lambda label: [int(part) for part in label.split(".")])
+    listing = await visit.get(address(""), "text/html", prose=True)
+    found = {name[1].decode() for link in _LINK.finditer(listing.body) if (name := _MANIFEST.search(link[1]))}
+    if len(found) > MAX_LISTED:
+        raise SourceError(f"{listing.url} lists more than the limit of {MAX_LISTED:,} manifests")
+    labels = sorted(found, key=lambda label: [int(part) for part in label.split(".")])
     if not labels:
         raise SourceError(f"{listing.url} lists no redistrib_*.json")
-    known = visit.state.get("labels", labels[:-_FIRST_POLL])
+    known = set(visit.state.get("labels", labels[:-_FIRST_POLL]))
+    if len(found - known) > MAX_NEW_MANIFESTS:
+        raise SourceError(f"{listing.url} lists more than the limit of {MAX_NEW_MANIFESTS} new manifests")
     sightings = [versions.Sighting(label, f"{listing.url}redistrib_{label}.json") for label in labels if label in known]
     for label in [label for label in labels if label not in known]:
         manifest = await visit.get(address(f"redistrib_{label}.json"), "application/json", conditional=False)
@@ -34,7 +41,7 @@ async def fetch(visit: Visit, source: Source) -> versions.Listing:
 def _sighting(label: str, reply: Reply) -> versions.Sighting:
     """The label comes from the file's name, since older manifests don't hold it."""
     try:
-        manifest = json.loads(reply.body)
+        manifest = reply.parsed(Reply.json)
         parts = {
             name: str(part["version"])
             for name, part in manifest.items()

@@ -2,39 +2,32 @@
 
 import re
 from datetime import UTC, datetime
-from html.parser import HTMLParser
+
+from kernelgate.service.sources import tags
 
 _BLOCKS = {"p", "li", "dd", "dt", "tr", "div", "pre", "br", "title", "h1", "h2", "h3", "h4", "h5", "h6"}
 _HIDDEN = {"script", "style", "nav", "footer"}
 
 
-class _Text(HTMLParser):
-    """Only the words are wanted, so no tree is built."""
-
+class _Text(tags.Reader):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
         self._hidden = 0
 
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self._edge(tag, 1)
-
-    def handle_endtag(self, tag: str) -> None:
-        self._edge(tag, -1)
-
     def handle_data(self, data: str) -> None:
         if not self._hidden:
             self.pieces.append(data)
 
-    def _edge(self, tag: str, step: int) -> None:
+    def edge(self, tag: str, attributes: tags.Attributes | None) -> None:
+        step = -1 if attributes is None else 1
         self._hidden = max(0, self._hidden + step * (tag in _HIDDEN))
         self.pieces.append("\0" if tag in _BLOCKS else " " * (tag in ("td", "th")))
 
 
 def paragraphs(html: str) -> list[str]:
     parser = _Text()
-    parser.feed(html)
-    parser.close()
+    parser.read(html)
     return [words for piece in "".join(parser.pieces).split("\0") if (words := " ".join(piece.split()))]
 
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelgate.service import variables
+from kernelgate.service import processes, variables
 from kernelgate.service.errors import NotInstallable
 from kernelgate.service.sources import settings
 
-_SECONDS = 2 * 3600  # a torch nightly with its pins, on a slow line
+INSTALL_SECONDS = 2 * 3600.0  # a torch nightly with its pins, on a slow line
+PLAN_SECONDS = 600.0  # index pages and metadata. uv's own timeout is for each read, so a drip never trips it.
 # The user's other uv settings are about their own projects, and could send an install somewhere else.
 _KEPT = re.compile(r"UV_(HTTP_.*|NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|CONCURRENT_.*|KEYRING_PROVIDER)")
 
@@ -68,18 +69,19 @@ def _run(*args: str, **more: str) -> str:
     command = [find_uv_bin(), "--no-config", "--no-python-downloads", "--no-progress", "--color", "never", *args]
     if "--cache-dir" not in args:
         command.insert(1, "--no-cache")
+    step, seconds = ("resolved", PLAN_SECONDS) if "--dry-run" in args else ("installed", INSTALL_SECONDS)
     try:
         ran = subprocess.run(
-            command,
+            processes.kept(*command),
             env={"UV_HTTP_RETRIES": "1", "UV_NO_WRAP": "1"} | environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SECONDS,
+            timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise NotInstallable(f"it wasn't installed within {_SECONDS // 3600} hours", lasting=False) from None
+        raise NotInstallable(f"it wasn't {step} within the limit of {seconds / 60:g} minutes", lasting=False) from None
     if ran.returncode:
         reason = _reason(ran.stderr) or f"uv exited with code {ran.returncode}"
         passing = re.search(r"Failed to fetch|Request failed|timed out|No space left|error decoding response", reason)

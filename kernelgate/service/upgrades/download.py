@@ -1,5 +1,6 @@
 """How much a release would download, found without downloading it."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
 
@@ -12,14 +13,16 @@ from kernelgate.service.session import Session
 from kernelgate.service.sources import settings
 from kernelgate.service.stacks.specs import Spec
 
+HEAD_SECONDS = 15.0  # in all, since dripped headers trip no timeout of httpx's
+
 
 def size(session: Session, spec: Spec) -> int:
     """The bytes of its wheel, and of each that it pins and that isn't installed. What can't be found counts as 0."""
     total = 0
     for release in dict.fromkeys([spec.text, *_pins(session, spec.text, set())]):
-        with contextlib.suppress(KernelgateError, httpx.HTTPError, *settings.UNUSABLE):
+        with contextlib.suppress(KernelgateError, TimeoutError, httpx.HTTPError, *settings.UNUSABLE):
             wheel = session.locator.wheel(release)
-            total += wheel.size or (0 if session.options.offline else _length(wheel))
+            total += wheel.size or (0 if session.options.offline else asyncio.run(_length(wheel)))
     return total
 
 
@@ -47,7 +50,8 @@ def _pins(session: Session, release: str, extras: set[str]) -> Iterator[str]:
             yield from _pins(session, pinned, requirement.extras)
 
 
-def _length(wheel: Wheel) -> int:
-    with httpx.Client(timeout=10, follow_redirects=True, **settings.client_options()) as client:
-        reply = client.head(wheel.location, headers={"Accept-Encoding": "identity"})
+async def _length(wheel: Wheel) -> int:
+    client = httpx.AsyncClient(timeout=10, follow_redirects=True, **settings.client_options())
+    async with asyncio.timeout(HEAD_SECONDS), client:
+        reply = await client.head(wheel.location, headers={"Accept-Encoding": "identity"})
     return int(reply.raise_for_status().headers.get("Content-Length", 0))

@@ -13,7 +13,8 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kernelgate.service import markup
+from kernelgate.service import json_shape, markup
+from kernelgate.service.effort import OverLimit
 from kernelgate.service.web import errors
 
 MAX_BODY = 64 << 10
@@ -187,4 +188,9 @@ async def _body(scope: Scope, receive: Receive) -> Message:
         raise _Refused(408, f"the body didn't arrive in {_BODY_SECONDS} seconds") from None
     if errors.is_page(scope["path"]) and (b"\0" in body or b"%00" in body):
         raise _Refused(400, "the form holds a NUL character")
+    if not errors.is_page(scope["path"]):
+        try:
+            json_shape.check(body)
+        except OverLimit as error:
+            raise _Refused(400, f"the body {error}") from None
     return {"type": "http.request", "body": body}

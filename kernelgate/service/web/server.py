@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from kernelgate.service.errors import BadInput, Unfinished
 from kernelgate.service.web import safety
 
+MAX_HEAD_BYTES = 64 << 10  # a request's address and headers
 _GRACE_SECONDS = 5  # for the requests in hand
 
 
@@ -53,6 +54,8 @@ def serve(app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> N
         app,
         lifespan="off",
         ws="none",
+        http="h11",  # httptools, if it were installed, would take headers of any size
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         log_level="warning",
         access_log=False,
         server_header=False,

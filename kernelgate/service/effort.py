@@ -1,0 +1,61 @@
+"""A bound on the time and memory of work on outside data, for the shapes that no count of its parts foresees."""
+
+import mmap
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MAX_MEMORY_BYTES = 1 << 30
+_TICK_SECONDS = 0.05
+
+
+class OverLimit(Exception):
+    """Its text goes on from the name of what was being read, as in "has more than the limit of 10 files"."""
+
+
+class _Stop(BaseException):
+    """A parser's own `except Exception` mustn't catch it."""
+
+
+def bounded(work: Callable[[], T], seconds: float) -> T:
+    """The seconds are the processor's, so a busy machine refuses nothing. Only the main thread can be stopped."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    began, held, watching, why = time.thread_time(), _resident(), True, ""
+
+    def check(*_: object) -> None:
+        nonlocal why
+        if time.thread_time() - began > seconds:
+            why = f"takes more than the limit of {seconds:g} CPU seconds to read"
+        elif _resident() - held > MAX_MEMORY_BYTES:
+            why = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory to read"
+        if watching and why:
+            raise _Stop
+
+    signal.signal(signal.SIGVTALRM, check)  # it stays afterwards, since by default a late tick would end the process
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
+            return work()
+        finally:
+            watching = False
+    except MemoryError:
+        why = "takes more memory to read than this process may have"
+    except (_Stop, Exception):  # a stop that lands in a finaliser is dropped, and may come out as another error
+        if not why:
+            raise
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    raise OverLimit(why)  # outside the handlers, whose tracebacks hold all that the work had built
+
+
+def _resident() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
