@@ -174,8 +174,8 @@ def test_has_and_diff(project, index, upstream):
 @pytest.mark.parametrize(
     ("args", "code", "message"),
     [
-        (["demo", "x"], 2, "write it as triton==3.7.1"),
-        (["demo>=1.0", "x"], 2, "write it as triton==3.7.1"),
+        (["demo", "x"], 2, "write it as demo==1.2.3"),
+        (["demo>=1.0", "x"], 2, "write it as demo==1.2.3"),
         (["demo==1.9", "x"], 2, "did you mean '1.0'?"),
         (["nothing==1.0", "x"], 2, "no such package"),
         (["missing.whl", "x"], 2, "there is no file"),
