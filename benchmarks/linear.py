@@ -11,7 +11,7 @@ import torch
 from paired import GPU, pair, show
 
 import kernelgate
-from kernelgate.kernels._linear import FP4Linear, FP6Linear
+from kernelgate.kernels import FP4Linear, FP6Linear
 
 TARGETS = {FP4Linear: 2.0, FP6Linear: 1.6}
 SHAPES = {(14336, 4096): True, (4096, 14336): False}  # (output features, input features): whether it has a target

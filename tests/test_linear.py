@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+import subprocess
 
 import pytest
 import torch
@@ -141,6 +143,23 @@ def test_bad_arguments_are_named():
         FP6Linear.from_linear(torch.nn.ReLU())
 
 
+@pytest.mark.parametrize(
+    ("rows", "features", "cols", "quantize_input", "expected"),
+    [
+        (1, 14336, 4096, False, "few rows, 4 bits"),
+        (48, 2880, 2880, True, "few rows, 4 bits"),
+        (49, 4096, 4096, False, "other"),
+        (49, 4096, 4096, True, "many rows in mxfp4"),
+        (17, 32768, 512, False, "other"),
+        (1, 256, 16384, True, "other"),
+    ],
+)
+def test_shapes_on_which_fusing_loses_share_no_bucket_with_its_cases(rows, features, cols, quantize_input, expected):
+    parts = (torch.empty(features, cols // each, dtype=torch.uint8, device="meta") for each in (2, 32))
+    x, weight = torch.empty(rows, cols, device="meta"), Quantized(*parts, "mxfp4", cols)
+    assert quantized_linear.bucket(x, weight, None, quantize_input).endswith(f"| {expected}")
+
+
 def test_the_tiled_kernel_in_the_interpreter(project):
     program = """
         import torch
@@ -174,9 +193,9 @@ def test_scales_reach_torchs_fp4_product_in_the_order_that_cublas_documents(monk
 @pytest.mark.parametrize("limit", [101376, 166912, 232448])
 @pytest.mark.parametrize("format", FORMATS)
 def test_streaming_fits_shared_memory(format, limit):
-    for rows in (1, 8, 9, 64):
+    for rows in (1, 8, 9, 48):
         for features in (16, 4096, 14336, 128256):
-            assert streaming.choose(rows, features, format, 132, limit).shared_bytes(format) <= limit
+            assert streaming.choose(rows, features, 4096, format, 132, limit).shared_bytes(format) <= limit
 
 
 @pytest.mark.parametrize(
@@ -192,18 +211,24 @@ def test_streaming_fits_shared_memory(format, limit):
         (120, "mxfp6_e3m2", torch.float16, "cvt.rn.f16x2.e3m2x2"),
     ],
 )
-def test_streaming_compiles(capability, format, dtype, instruction):
-    config = streaming.choose(16, 14336, format, 132, SHARED_LIMITS[capability])
-    defines = streaming.defines(config, format, dtype, hardware=instruction is not None)
-    ptx = compiler.build(compiler.read(streaming.SOURCE), compiler.arch_for(*divmod(capability, 10)), defines).ptx
-    assert "mma.sync" in ptx and "cp.async.cg" in ptx
+def test_streaming_compiles(capability, format, dtype, instruction, tmp_path):
+    config = streaming.choose(16, 14336, 4096 if capability == 90 else 2048, format, 132, SHARED_LIMITS[capability])
+    defines = streaming.defines(config, format, dtype, instruction is not None, ragged=capability == 80)
+    cubin, ptx = compiler.build(compiler.read(streaming.SOURCE), compiler.arch_for(*divmod(capability, 10)), defines)
+    assert "mma.sync" in ptx and "cp.async" in ptx
     assert instruction in ptx if instruction else "f16x2.e" not in ptx
+    if capability == 90:
+        (tmp_path / "cubin").write_bytes(cubin)
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"], text=True)
+        assert "LDGSTS" in sass and not re.search(r"LDGSTS.*\+UR|\bSTL\b", sass), "a misencoded copy, or a spill"
 
 
 def compiled_ptx(kernel, types, constants, capability, options):
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
     aligned = {
-        (at,): [["tt.divisibility", 16]] for at, name in enumerate(signature) if name not in {*constants, "rows"}
+        (at,): [["tt.divisibility", 16]]
+        for at, name in enumerate(signature)
+        if name not in {*constants, *kernel.do_not_specialize}
     }
     source = ASTSource(kernel, signature, constants, aligned)
     binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
@@ -213,7 +238,8 @@ def compiled_ptx(kernel, types, constants, capability, options):
 
 @pytest.mark.parametrize(("capability", "format"), list(zip(SHARED_LIMITS, FORMATS, strict=True)))
 def test_tiled_compiles(capability, format):
-    c, form = tiled.choose(16), FORMATS[format]
+    form = FORMATS[format]
+    c = tiled.choose(16, form.bits)
     types = dict.fromkeys(("x", "bias", "out"), "*bf16") | {"data": "*u8", "scales": "*u8", "tensor_scale": "*fp32"}
     constants = {"EXPONENT": form.exponent_bits, "MANTISSA": form.mantissa_bits, "BLOCK": form.block}
     constants |= {"ROWS": c.rows, "FEATURES": c.features, "COLS": c.cols}

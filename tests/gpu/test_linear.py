@@ -58,7 +58,7 @@ def test_every_code_under_every_scale_is_decoded_exactly(variant, format, dtype)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_streaming_matches_a_double_product(format, dtype):
-    for shape in ((1, 16, 128), (8, 2500, 384), (9, 17, 8832), (16, 4500, 4224), (37, 100, 1024)):
+    for shape in ((1, 1, 128), (8, 2500, 384), (9, 17, 16512), (16, 4500, 4224), (37, 100, 4130), (12, 2200, 2880)):
         x, weight, bias = operands(*shape, format, dtype)
         out = forced("streaming", x, weight, bias)
         assert_linear(out, x, weight, bias)
@@ -66,9 +66,7 @@ def test_streaming_matches_a_double_product(format, dtype):
         assert_linear(forced("streaming", x, weight), x, weight)
 
 
-@pytest.mark.parametrize(
-    ("shape", "format"), [((1, 1, 1), "mxfp4"), ((37, 75, 1001), "mxfp6_e3m2"), ((300, 200, 520), "nvfp4")]
-)
+@pytest.mark.parametrize(("shape", "format"), [((1, 17, 1001), "mxfp6_e3m2"), ((300, 75, 520), "nvfp4")])
 def test_tiled_takes_any_size(shape, format):
     args = operands(*shape, format)
     assert_linear(forced("tiled", *args), *args)
@@ -112,13 +110,13 @@ def test_a_quantised_input_gives_the_baselines_answer(variant):
 
 @pytest.mark.parametrize("variant", quantized_linear.variants)
 def test_what_a_variant_cannot_do_is_left_to_the_baseline(variant):
-    x, weight, bias = operands(4, 32, 128, "nvfp4" if variant == "scaled_mm" else "mxfp4", torch.float16)
+    x, weight, bias = operands(4, 96, 128, "nvfp4" if variant == "scaled_mm" else "mxfp4", torch.float16)
     with kernelgate.override({"quantized_linear": variant}):
         assert quantized_linear.chosen(x, weight, bias, True) == variant
         assert (quantized_linear.chosen(x, weight, bias) == "baseline") == (variant in ("block_scaled", "scaled_mm"))
         for other in (x[:0], x.float(), x.clone().requires_grad_()):
             assert quantized_linear.chosen(other, weight, None, True) == "baseline"
-            assert quantized_linear(other, weight, None, True).shape == (len(other), 32)
+            assert quantized_linear(other, weight, None, True).shape == (len(other), 96)
         with pytest.raises(ValueError, match="takes 128 input features"):
             quantized_linear(x[:, :64], weight, bias, True)
         with pytest.raises(ValueError, match="and the weight on cpu"):

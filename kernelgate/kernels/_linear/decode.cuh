@@ -59,13 +59,13 @@ Pair narrow(float low, float high) {
 }
 
 // Sets down the code that starts at bit AT of each half of the word.
-template <int AT, int E = EXPONENT, int M = MANTISSA>
+template <int AT>
 Pair place(unsigned word) {
-  constexpr int SIZE = 1 + E + M, UP = WIDE_MANTISSA - M - AT, SIGN_UP = 16 - SIZE - AT;
-  constexpr Pair MAGNITUDE = twice(((1 << (E + M)) - 1) << (WIDE_MANTISSA - M)), SIGN = twice(0x8000);
-  if constexpr (UP >= 0 && SIGN_UP - UP >= SIZE) {
+  constexpr int UP = WIDE_MANTISSA - MANTISSA - AT, SIGN_UP = 16 - BITS - AT;
+  constexpr Pair MAGNITUDE = twice(((1 << (BITS - 1)) - 1) << (WIDE_MANTISSA - MANTISSA)), SIGN = twice(0x8000);
+  if constexpr (UP >= 0 && SIGN_UP - UP >= BITS) {
     // One multiplication makes both shifted copies, where they can't overlap.
-    return (word & twice(((1 << SIZE) - 1) << AT)) * ((1 << UP) + (1 << SIGN_UP)) & (MAGNITUDE | SIGN);
+    return (word & twice(((1 << BITS) - 1) << AT)) * ((1 << UP) + (1 << SIGN_UP)) & (MAGNITUDE | SIGN);
   } else if constexpr (UP >= 0) {
     return (word << UP & MAGNITUDE) | (word << SIGN_UP & SIGN);
   } else {
@@ -114,24 +114,30 @@ void decode(unsigned outer, unsigned middle, bool is_second, Pair (&pairs)[4]) {
   pairs[2] = decode_pair<4>(late), pairs[3] = decode_pair<10>(late);
 }
 
-// Two E8M0 scales under 128, one in each half, as the factors that finish a decoded pair.
-Pair e8m0_factors(Pair scales) {
+// Sets the top bit of each of four scales that `factors` can't take, and perhaps of its neighbour: E8M0 from 2 up,
+// and E4M3 that is negative or NaN.
+unsigned mark_unusual(unsigned scales) { return BLOCK == 32 ? scales : scales | scales + 0x01010101; }
+
+// Two ordinary scales, one in each half, as the factors that finish a decoded pair.
+Pair factors(Pair scales) {
+  if (BLOCK == 16) {
+    constexpr int OWN_SHORTFALL = WIDE_BIAS - 7, REST = SHORTFALL - LEFT_OVER;
+    scales <<= WIDE_MANTISSA - 3;
+    if (BF16) return times(times(scales, power_of_two(OWN_SHORTFALL)), power_of_two(REST));
+    return times(scales, power_of_two(OWN_SHORTFALL + REST));
+  }
   if (BF16) return (scales << 7) + twice(SHORTFALL << 7);
   constexpr unsigned VANISHING = 97;  // from here down, every weight rounds to zero in fp16
   asm("max.f16x2 %0, %0, %1;" : "+r"(scales) : "r"(twice(VANISHING)));
   return times((scales - twice(VANISHING)) << 10, power_of_two(-BIAS));
 }
 
-// The same for any two E4M3 scales.
-Pair e4m3_factors(Pair scales) {
-  const Pair nans = permute((scales & twice(0x7f)) + twice(1), 0, 0xaa88);
-  const Pair placed = place<0, 4, 3>(scales) | nans;
-  if (BF16) return times(times(placed, power_of_two(WIDE_BIAS - 7)), power_of_two(SHORTFALL - LEFT_OVER));
-  return times(placed, power_of_two(WIDE_BIAS - 7 + SHORTFALL - LEFT_OVER));
-}
-
-// Finishes a decoded pair for any E8M0 scale, by way of fp32.
+// Finishes a decoded pair for any scale.
 Pair scale_slowly(Pair pair, unsigned scale) {
+  if (BLOCK == 16) {
+    const Pair factor = (scale & 127) == 127 ? twice(0x7fff) : factors(twice(scale & 127));
+    return times(pair, factor | twice((scale & 128) << 8));
+  }
   const float factor = __uint_as_float(scale == 255 ? 0x7fffffff : max(scale << 23, 1u << 22));
   pair = times(pair, power_of_two(SHORTFALL));
   return narrow(widen(pair) * factor, widen(pair >> 16) * factor);

@@ -16,24 +16,26 @@ Bias = torch.Tensor | None
 
 _DTYPES = (torch.bfloat16, torch.float16)
 # A fused kernel decodes the weight again for each group of rows. Past this many, decoding it once is cheaper.
-FEW_ROWS = 64
+FEW_ROWS = 48
 
 
 def _is_few(x: torch.Tensor) -> bool:
     return x.numel() <= FEW_ROWS * x.shape[-1]
 
 
-def _is_even(weight: Quantized) -> bool:
-    """Whether there is a whole tile of features, and each one's weights and scales start on a boundary."""
-    return weight.cols % 128 == 0 and weight.data.shape[0] >= 16
+def _suits_fusing(x: torch.Tensor, weight: Quantized) -> bool:
+    """Few rows; enough columns to share among a block's warps; and enough features to share among the SMs."""
+    if not _is_few(x) or not 512 <= weight.cols <= 32 * weight.data.shape[0]:
+        return False
+    return x.numel() // weight.cols <= 16 * (weight.cols // 512)
 
 
 def _size_class(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> str:
     if cannot_multiply(x, weight, bias) is not None:
         return "invalid"
-    if _is_few(x):
-        return f"few rows, {FORMATS[weight.format].bits} bits" + ("" if _is_even(weight) else ", ragged")
-    return f"many rows in {weight.format}" if quantize_input else "many rows"
+    if _suits_fusing(x, weight):
+        return f"few rows, {FORMATS[weight.format].bits} bits"
+    return f"many rows in {weight.format}" if quantize_input and not _is_few(x) else "other"
 
 
 def _inputs(
@@ -69,17 +71,25 @@ def _bytes(rows: int, features: int, cols: int, format: str, **_: Any) -> int:
     return features * form.blocks(cols) * (form.block_bytes + 1) + 2 * rows * (features + cols)
 
 
+def _reference(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    """The trial widens every float, and a tensor scale has to be fp32."""
+    if weight.tensor_scale is not None:
+        weight = weight._replace(tensor_scale=weight.tensor_scale.float())
+    return quantized_linear.baseline(x, weight, bias, quantize_input)
+
+
 @kernelgate.op(
     cases=[
-        *_cases((16, 4096, 4096), ("mxfp4", "nvfp4", "mxfp6_e2m3"), bias=(False, True)),
+        *_cases((16, 8192, 2560), ("mxfp4", "nvfp4", "mxfp6_e2m3"), bias=(False, True)),
         *_cases((2048, 4096, 4096), ("mxfp4", "nvfp4"), bias=(False, True), quantize_input=(True,)),
     ],
     edge_cases=[
-        *_cases((19, 50, 4480), ("mxfp4", "mxfp6_e3m2"), spread=(9,)),
-        *_cases((1, 50, 384), ("nvfp4",), tensor_scale=(False,)),
+        *_cases((19, 150, 4480), ("mxfp4", "mxfp6_e3m2"), spread=(9,)),
+        *_cases((3, 50, 333), ("nvfp4", "mxfp6_e3m2"), tensor_scale=(False,)),
     ],
     inputs=_inputs,
     bucket=_size_class,
+    reference=_reference,
     flops=lambda rows, features, cols, **_: 2 * rows * features * cols,
     bytes=_bytes,
 )
@@ -111,7 +121,7 @@ def _fits(x: torch.Tensor, weight: Quantized, bias: Bias) -> bool:
 
 
 def _fits_streaming(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
-    return _fits(x, weight, bias) and _is_few(x) and _is_even(weight)
+    return _fits(x, weight, bias) and _is_few(x)
 
 
 def _fits_converting(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
@@ -119,7 +129,14 @@ def _fits_converting(x: torch.Tensor, weight: Quantized, bias: Bias = None, quan
 
 
 def _fits_tiled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
-    return _fits(x, weight, bias) and (_is_few(x) or not quantize_input)
+    """Where a case could promote it, only what it wins against a gated `dequantize`, which a first trial lacks."""
+    if not _fits(x, weight, bias):
+        return False
+    if not _suits_fusing(x, weight):
+        return _is_few(x) or not quantize_input
+    # It doesn't split the columns, so it needs many features; and it loads scales quickly only in aligned runs.
+    is_one_tile = x.numel() <= 16 * weight.cols
+    return is_one_tile and weight.data.shape[0] >= 8192 and weight.cols % 512 == 0 and weight.format != "nvfp4"
 
 
 def _fits_block_scaled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:

@@ -20,10 +20,11 @@ class Config(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(rows: int) -> Config:
-    if rows <= 64:
-        return Config(16 if rows <= 16 else 64, 32, 256, 4, 3)
-    return Config(128, 128, 64, 8, 3)
+def choose(rows: int, bits: int) -> Config:
+    if rows > 16:
+        return Config(128, 128, 64, 8, 3)
+    # Six-bit codes come out of their words in an order that is costly to share between warps.
+    return Config(16, 32, 256, 4, 3) if bits == 4 else Config(16, 16, 128, 1, 3)
 
 
 @triton.jit
@@ -53,7 +54,7 @@ def _codes(
         return tl.join(tl.join(fours, fours >> 12), tl.join(fours >> 6, fours >> 18))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "has_tensor_scale", "has_bias"])
 def linear_tiles(
     x: tl.tensor,
     data: tl.tensor,
@@ -65,6 +66,8 @@ def linear_tiles(
     features: tl.tensor,
     cols: tl.tensor,
     blocks: tl.tensor,
+    has_tensor_scale: tl.tensor,
+    has_bias: tl.tensor,
     EXPONENT: tl.constexpr,
     MANTISSA: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,7 +81,7 @@ def linear_tiles(
     feature = (tl.program_id(0) // groups).to(tl.int64) * FEATURES + tl.arange(0, FEATURES)[:, None]
     first_block = tl.minimum(feature, features - 1) * blocks
     words = data.to(tl.pointer_type(tl.uint32)) + first_block * (BLOCK * BITS // 32)
-    unit = 1.0 if tensor_scale is None else tl.load(tensor_scale)
+    unit = tl.load(tensor_scale.to(tl.pointer_type(tl.float32)), mask=has_tensor_scale != 0, other=1.0)
 
     total = tl.zeros((FEATURES, ROWS), tl.float32)
     for step in range(tl.cdiv(cols, COLS)):
@@ -93,19 +96,21 @@ def linear_tiles(
         col = step * COLS + tl.arange(0, COLS)[:, None]
         inputs = tl.load(x + row * cols + col, mask=(row < rows) & (col < cols), other=0)
         total = tl.dot(weights.reshape(FEATURES, COLS), inputs, total)
-    if bias is not None:
-        total += tl.load(bias + feature, mask=feature < features).to(tl.float32)
+    total += tl.load(bias + feature, mask=(feature < features) & (has_bias != 0), other=0).to(tl.float32)
     tl.store(out + row * features + feature, total.to(out.dtype.element_ty), mask=(row < rows) & (feature < features))
 
 
 def launch(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, config: Config | None = None) -> torch.Tensor:
     data, scales, format, cols, tensor_scale = weight
     rows, (features, blocks), form = x.numel() // cols, scales.shape, FORMATS[format]
-    c = config or choose(rows)
+    c = config or choose(rows, form.bits)
     out = x.new_empty((*x.shape[:-1], features))
+    # Flags spare a compile for each combination. What is absent is never read, so any tensor can stand in.
+    optional = data if tensor_scale is None else tensor_scale, x if bias is None else bias
+    given = int(tensor_scale is not None), int(bias is not None)
     with on_device(x):
         linear_tiles[(-(-rows // c.rows) * -(-features // c.features),)](
-            *(x, data, scales, tensor_scale, bias, out, rows, features, cols, blocks),
+            *(x, data, scales, *optional, out, rows, features, cols, blocks, *given),
             *(form.exponent_bits, form.mantissa_bits, form.block, c.rows, c.features, c.cols),
             num_warps=c.warps,
             num_stages=c.stages,
