@@ -57,6 +57,19 @@ def test_a_new_process_launches_the_promoted_kernels(checked):
     assert project.python(USER).stdout.splitlines()[:2] == ["one_pass softmax_rows", "cluster softmax_cluster"]
 
 
+def test_no_bundled_variant_fails_and_the_flags_reach_matmul(checked):
+    project, report = checked
+    assert report["errors"] == []
+    assert [row for row in report["trials"] if row["status"] in ("wrong", "crashed", "timeout")] == []
+    program = """
+        import torch
+        from kernelgate.kernels import MatmulHeuristicResult, matmul
+        a = torch.ones(256, 256, device="cuda", dtype=torch.float16)
+        print(matmul.chosen(a, a, enable_streamk=True), MatmulHeuristicResult(256, 256, 256).variant())
+    """
+    assert project.python(program).stdout == "wgmma_stream_k wgmma\n"
+
+
 def test_with_the_cluster_flags_off_wide_rows_take_another_path(checked):
     project, _ = checked
     ran = project.python(USER, KERNELGATE_OVERRIDE="cluster.*=off").stdout.splitlines()

@@ -66,7 +66,7 @@ def inputs(
 
 
 def reference(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, **_: object) -> torch.Tensor:
-    return a.double() @ b.double() if out is not None and out.dtype == torch.float64 else a @ b
+    return a @ b
 
 
 def _cases(dtype: str, layouts: str, *shapes: tuple[int, int, int], **more: object) -> list[dict[str, object]]:

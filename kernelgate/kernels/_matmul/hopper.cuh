@@ -33,7 +33,7 @@ __device__ inline void barrier_wait(u32 barrier, u32 parity) {
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// One lane of the warp, always the same. Unlike a test of the lane's number, it lets the compiler use uniform registers.
+// One lane of the warp, always the same. Unlike a test of its number, this lets the compiler use uniform registers.
 __device__ inline bool elected() {
   u32 chosen;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
@@ -79,7 +79,8 @@ __device__ inline void await_stores() {
 }
 
 __device__ inline void store_matrices(u32 to, const u32* four, int when) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};}"
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0;"
+               "@p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};}"
                ::"r"(to), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(when) : "memory");
 }
 

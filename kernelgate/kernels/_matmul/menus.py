@@ -10,7 +10,7 @@ import torch
 from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Tile
 from kernelgate.kernels._matmul.selector import Gpu, Option
 
-# m, n, and the cluster's blocks along each. The others that wgmma.cu can do gained nothing on 330 random shapes.
+# m, n, and the cluster's blocks along each. The others that wgmma.cu can do gained under 1% on 330 shapes.
 WGMMA_TILES = (
     *((128, 256, 2, 1), (128, 256, 1, 2), (128, 192, 2, 1), (128, 192, 1, 2)),
     *((128, 128, 2, 1), (128, 128, 1, 2), (128, 128, 2, 2), (128, 64, 1, 4)),

@@ -138,6 +138,11 @@ struct Loader {
   const unsigned short blocks;
   const u64 policy;
 
+  static __device__ void prepare(const Operand& maps, int size) {
+    prefetch(maps.inside);
+    if (size % BOX) prefetch(maps.edge);
+  }
+
   __device__ int bytes(int start) const {
     const int inside = max(0, min(size - start, EXTENT));
     return (ACROSS ? (inside + 7) / 8 * 8 : inside) * LINE;
@@ -157,12 +162,15 @@ struct Loader {
   }
 };
 
+using LoaderA = Loader<TILE_M, CLUSTER_N, A_ACROSS>;
+using LoaderB = Loader<TILE_N, CLUSTER_M, B_ACROSS>;
+
 __device__ inline void load(const Problem& p, Schedule work, Ring ring) {
   const int down = blockIdx.x % CLUSTER_M, along = blockIdx.x % CLUSTER / CLUSTER_M;
   const unsigned short same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << down;
   const unsigned short same_cols = ((1 << CLUSTER_M) - 1) << along * CLUSTER_M;
-  const Loader<TILE_M, CLUSTER_N, A_ACROSS> a{p.a, p.m, along, same_rows, cache_policy(p.a_once)};
-  const Loader<TILE_N, CLUSTER_M, B_ACROSS> b{p.b, p.n, down, same_cols, cache_policy(p.b_once)};
+  const LoaderA a{p.a, p.m, along, same_rows, cache_policy(p.a_once)};
+  const LoaderB b{p.b, p.n, down, same_cols, cache_policy(p.b_once)};
   do {
     const int bytes = a.bytes(work.at.row) + b.bytes(work.at.col);
 #pragma unroll 1
@@ -301,7 +309,8 @@ __device__ inline void multiply(const Problem& p, Schedule work, Ring ring, int 
     } else {
 #pragma unroll
       for (int i = 0; i < TILE_N / 2; i += 4) {
-        store_quad(p, at.row + lane / 4, at.col + 2 * i + lane % 4 * 2, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+        const float4 quad{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+        store_quad(p, at.row + lane / 4, at.col + 2 * i + lane % 4 * 2, quad);
       }
     }
   } while (work.next());
@@ -312,7 +321,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_wgmma(const __gr
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{u32(__cvta_generic_to_shared(shared))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp == WARPS && elected()) prefetch(p.a.inside), prefetch(p.b.inside), prefetch(p.a.edge), prefetch(p.b.edge);
+  if (warp == WARPS && elected()) LoaderA::prepare(p.a, p.m), LoaderB::prepare(p.b, p.n);
   if (threadIdx.x < STAGES) {
     const Ring stage{ring.base, threadIdx.x};
     barrier_init(stage.full(), 1);
