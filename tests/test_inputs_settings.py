@@ -3,8 +3,11 @@
 import os
 
 import pytest
+from helpers import write_flags
 
-from kernelgate.flags import overrides, paths
+import kernelgate
+from kernelgate.flags import ops, overrides, paths
+from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.service import interpreter, variables, watchlist
 from kernelgate.service.errors import BadInput
 from kernelgate.service.sources import settings
@@ -88,6 +91,39 @@ def test_overrides_as_people_type_them(text):
 def test_a_mistake_in_one_override_spoils_no_other(text, message):
     found, [problem] = overrides.parse(text)
     assert found == {"a": False} and message in problem
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "meant"),
+    [
+        ("KERNELGATE_OVERIDE", "all=off", "KERNELGATE_OVERRIDE"),
+        ("KERNELGATE_OVERRIDE", "al=off", "'all'"),
+        ("KERNELGATE_OVERRIDE", "centre=baseline", "'center'"),
+        ("KERNELGATE_OVERRIDE", "TMA.Rank_5=off", "'tma.rank_5'"),
+        ("KERNELGATE_OVERRIDE", "tmaa.*=off", "'tma.*'"),
+    ],
+)
+def test_a_lookup_warns_of_an_override_that_misses(monkeypatch, name, value, meant):
+    write_flags({"tma.rank_5": True, "mine.center": {}})
+    monkeypatch.setenv(name, value)
+    with pytest.warns(FlagsWarning) as caught:
+        assert kernelgate.enabled("tma.rank_5")
+    assert [str(warning.message).partition("did you mean ")[2] for warning in caught] == [f"{meant}?"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_override_may_name_what_the_flags_lack(monkeypatch):
+    write_flags({"tma.rank_5": True, "mine.center": {}})
+    monkeypatch.setenv("KERNELGATE_OVERRIDE", "center=baseline,tma.x*=off,my.experiment=on")
+    assert kernelgate.enabled("tma.rank_5") and kernelgate.enabled("my.experiment")
+
+
+def test_the_recording_switch(monkeypatch):
+    monkeypatch.setenv("KERNELGATE_RECORD", '"True"\r')
+    assert ops._is_recording()
+    monkeypatch.setenv("KERNELGATE_RECORD", "calls.json")
+    with pytest.warns(FlagsWarning, match="is 1 or 0"):
+        assert not ops._is_recording()
 
 
 @pytest.mark.parametrize("given", ["triton===3.7.1", "triton\xa0==\u200b3.7.1", '"Triton==v3.7.1"', "triton==3.7.1,>3"])

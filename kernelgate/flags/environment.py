@@ -38,3 +38,7 @@ def unknown() -> Iterator[tuple[str, str | None]]:
 
             close = difflib.get_close_matches(spelt.removeprefix(PREFIX), NAMES, n=1, cutoff=0.75)
             yield name, PREFIX + close[0] if close else None
+
+
+def misspelt() -> list[str]:
+    return [f"{name} isn't a setting; did you mean {meant}?" for name, meant in unknown() if meant]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelgate.flags import overrides
+from kernelgate.flags import environment, overrides
 from kernelgate.flags.overrides import Layer, Setting
 
 if TYPE_CHECKING:
@@ -201,7 +201,7 @@ def layers() -> list[Layer]:
     """KERNELGATE_OVERRIDE, and then each open `override`."""
     if state.environment is None:
         state.environment, problems = overrides.parse(os.environ.get("KERNELGATE_OVERRIDE", ""))
-        for problem in problems:
+        for problem in (*problems, *environment.misspelt()):
             warn(problem, topic=problem)
     return [state.environment, *state.layers]
 
@@ -211,4 +211,13 @@ def stacks_at(device: object) -> tuple[list[StackTable], bool]:
         from kernelgate.flags.table import Table  # json, hashlib and NVML stay out of `import kernelgate`
 
         state.table = Table(lambda problem: warn(f"{problem}. Baselines run until `kernelgate check`.", topic="file"))
+        _check_override(state.table)
     return state.table.stacks(device)
+
+
+def _check_override(table: Table) -> None:
+    if settings := layers()[0]:
+        flags = {name: value for stack in table.stacks(None)[0] for name, value in stack.found.entry["flags"].items()}
+        ops = [*registry, *(name for name, value in flags.items() if isinstance(value, dict))]
+        for problem in overrides.misspelt(settings, [*flags, *ops, *map(overrides.short_name, ops)]):
+            warn(problem, topic=problem)

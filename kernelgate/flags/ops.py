@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from sys import modules
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from kernelgate.flags import buckets, lookup, memo
+from kernelgate.flags import buckets, environment, lookup, memo
 from kernelgate.flags.overrides import BASELINE, WORDS
 
 P = ParamSpec("P")
@@ -285,7 +285,9 @@ def _allowed(op_name: str, names: str, device: object) -> str:
 
 
 def _is_recording() -> bool:
-    return os.environ.get("KERNELGATE_RECORD", "").strip().lower() in ("1", "on", "true", "yes")
+    if (word := environment.value("RECORD").lower() or "off") not in WORDS:
+        lookup.warn(f"KERNELGATE_RECORD is 1 or 0, not {word!r}, so nothing is recorded", topic="record")
+    return WORDS.get(word, False)
 
 
 def _no_key_yet(*args: Any, **kwargs: Any) -> memo.Key:

@@ -1,7 +1,7 @@
 """Overrides: reading them, and finding the one that applies to a flag."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from kernelgate.flags.environment import QUOTES, as_seen
@@ -50,6 +50,18 @@ def parse(text: str) -> tuple[Layer, list[str]]:
             problems.append(f"KERNELGATE_OVERRIDE: {name} is given twice, and the last applies: {entry!r}")
         result[name] = setting
     return result, problems
+
+
+def misspelt(settings: Layer, flags: Iterable[str]) -> Iterator[str]:
+    """A name that is like no flag's may be one that only overrides set, or an op that hasn't been checked."""
+    known = {ALL, *flags}
+    for name in settings:
+        if not any(fnmatchcase(flag, name) for flag in known):
+            import difflib
+
+            choices = {f"{flag.partition('.')[0]}.*" for flag in known} if name.endswith(".*") else known
+            for close in difflib.get_close_matches(name.lower(), sorted(choices - {name}), n=1, cutoff=0.8):
+                yield f"KERNELGATE_OVERRIDE: no flag is named {name!r}; did you mean {close!r}?"
 
 
 def find(layers: Sequence[Layer], name: str, short: str | None = None) -> Setting | None:

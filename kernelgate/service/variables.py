@@ -19,8 +19,7 @@ _SERVICE_LINK = re.compile(r"KERNELGATE_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|POR
 
 def settle() -> list[str]:
     """Refuse mistakes, and tidy the values in place, so that every reader and child gets the same. Gives warnings."""
-    unknown = dict(environment.unknown())
-    if misspelt := [f"{name} isn't a setting; did you mean {meant}?" for name, meant in unknown.items() if meant]:
+    if misspelt := environment.misspelt():
         raise BadInput("\n".join(misspelt))
     for short in environment.NAMES:
         if (name := environment.PREFIX + short) in os.environ:
@@ -31,7 +30,8 @@ def settle() -> list[str]:
                 raise BadInput(f"{name} isn't a URL; write it as https://host/simple")  # it may hold a password
     if "GITHUB_TOKEN" in os.environ:
         os.environ["GITHUB_TOKEN"] = environment.unquoted(os.environ["GITHUB_TOKEN"])
-    return [f"{name} isn't a setting, and has no effect" for name in unknown if not _SERVICE_LINK.fullmatch(name)]
+    strangers = (name for name, _ in environment.unknown() if not _SERVICE_LINK.fullmatch(name))
+    return [f"{name} isn't a setting, and has no effect" for name in strangers]
 
 
 def is_url(value: str, schemes: tuple[str, ...] = ("http", "https")) -> bool:

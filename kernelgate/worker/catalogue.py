@@ -28,6 +28,7 @@ def catalogue(context: Context, task: Json) -> Json:
         for op in lookup.registry.values()
         if op.replaced
     ]
+    problems += misspelt(task["features"])
     for op in ops:
         for variant_name, variant in op.variants.items():
             for name in variant.requires:
@@ -104,12 +105,22 @@ def _place(function: Any) -> str:
     return f"at line {code.co_firstlineno} of {code.co_filename}" if code else f"in {function.__module__}"
 
 
+def misspelt(features: dict[str, Json]) -> list[str]:
+    """A watchlist's feature that says nothing of how it is found must be the name of a built-in one."""
+    return [
+        f"the watchlist's feature {name} can't be watched: {no_probe(name)}"
+        for name, spec in features.items()
+        if not any(spec[key] for key in ("symbol", "run", "compile", "mentions"))
+        and not (registry.find(name) or registry.find(name, compile_only=True) or registry.expand(name))
+    ]
+
+
 def no_probe(name: str) -> str:
     return f"it has no symbol:, compile: or run:, and is {_no_such(name, {}).removeprefix('which is ')}"
 
 
 def _no_such(name: str, specs: dict[str, Json], otherwise: str = "") -> str:
-    close = difflib.get_close_matches(name, [*specs, *registry.expand("*")], n=1, cutoff=0.75)
+    close = difflib.get_close_matches(name.lower(), [*specs, *registry.expand("*")], n=1, cutoff=0.75)
     return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else otherwise)
 
 
