@@ -334,7 +334,7 @@ def test_the_service_tells_of_a_pin_from_the_command_line(stack, project, hook):
 
 def test_a_sender_that_dies_is_reported(stack, hook, monkeypatch):
     monkeypatch.setenv("KERNELGATE_ALERTS", hook.url)
-    monkeypatch.setattr(outbox, "_PROGRAM", "raise SystemExit(9)")
+    monkeypatch.setattr(outbox.processes, "main_of", lambda module: ["sh", "-c", "exit 9"])
     error = until(lambda: alerts.tick(stack.session) or health.of_deliveries(stack.db).last_error)
     assert error.endswith("ended with code 9")
 

@@ -1,6 +1,5 @@
 """`kernelgate serve` as a process: where it listens, how it stops, and what generated requests do to it."""
 
-import contextlib
 import re
 import signal
 import socket
@@ -59,7 +58,6 @@ def test_a_dead_scheduler_is_unhealthy(home):
         service._timer.shutdown()
         assert client.get("/healthz").status_code == 503
         assert "kernelgate_healthy 0" in client.get("/metrics").text
-        service._timer.shutdown = contextlib.nullcontext
 
 
 def test_schemathesis_finds_no_5xx_and_no_reply_that_breaks_the_schema(idle):

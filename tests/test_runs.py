@@ -33,7 +33,8 @@ PROBES = """
         return True
 
     def slow(device):
-        pathlib.Path("began").write_text(f"{os.getpid()} {os.getppid()}")
+        run = pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]  # the parent of the worker's keeper
+        pathlib.Path("began").write_text(f"{os.getpid()} {run}")
         while not os.path.exists("go"):
             time.sleep(0.05)
         return True

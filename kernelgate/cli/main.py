@@ -61,6 +61,13 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="kernelgate")
+    except SystemExit as ending:
+        # Typer ends with 130 after Ctrl-C, and with 1, which would read as a regression, when its reader has gone.
+        if ending.code == 128 + signal.SIGINT:
+            terminal.line("kernelgate: interrupted", "red", stderr=True)
+        elif not isinstance(ending.__context__, BrokenPipeError):
+            raise
+        sys.exit(Unfinished.exit_code)
     except KernelgateError as error:
         terminal.line(f"kernelgate: {error}", "red", stderr=True)
         sys.exit(error.exit_code)

@@ -1,7 +1,6 @@
 """What every command works with: the watchlist, the store, and a way to run jobs in the user's stack."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import Engine, orm
 
 from kernelgate.flags import paths
-from kernelgate.service import interpreter, watchlist
+from kernelgate.service import interpreter, scratch, watchlist
 from kernelgate.service.contents.locate import Locator
 from kernelgate.service.errors import BadInput, KernelgateError, suggest
 from kernelgate.service.report import Progress, Report
-from kernelgate.service.running import journal, runs
+from kernelgate.service.running import clock, journal, runs
 from kernelgate.service.running.gpus import Gpus
 from kernelgate.service.running.journal import Journal
 from kernelgate.service.stacks import specs
@@ -170,7 +169,7 @@ class Session:
                 self.report.python = self.python._asdict()
                 self.progress.say(f"Python: {self.python.path} ({self.python.why})")
                 row.python = self.python.path
-                self.db.commit()
+                clock.pull_back(self.db)
                 runs.forget_logs(self.db)
                 yield
                 self.db.commit()
@@ -211,8 +210,5 @@ def open_session(
     watchlist_path: Path | None = None, options: Options | None = None, progress: Progress | None = None
 ) -> Iterator[Session]:
     loaded, home = watchlist.find(watchlist_path), paths.home()
-    with (
-        database.connect(home) as db,
-        tempfile.TemporaryDirectory(prefix="kernelgate-", ignore_cleanup_errors=True) as scratch,
-    ):
-        yield Session(home, db, loaded, Path(scratch), options or Options(), progress or Progress())
+    with database.connect(home) as db, scratch.folder() as folder:
+        yield Session(home, db, loaded, folder, options or Options(), progress or Progress())

@@ -7,7 +7,8 @@ from kernelgate.flags import call_text
 from kernelgate.service import recorded
 from kernelgate.service.decide import Decision, Standing, decide, judge
 from kernelgate.service.executors import Task
-from kernelgate.service.records import Comparison, Evidence, OpInfo, Purpose, Result, Timing
+from kernelgate.service.pairing import summarise
+from kernelgate.service.records import Comparison, Evidence, OpInfo, Pairing, Purpose, Result, Timing
 from kernelgate.service.store.flags import Flag
 from kernelgate.service.target import Target, flip_entry
 from kernelgate.status import Status
@@ -72,9 +73,7 @@ class Trials:
         decisions = self.decisions()
         wanted = self._wanted(decisions, Purpose.RERUN)
         staged = [Flag.of_op(self.ops[name], d.rankings | d.proposed) for name, d in decisions.items()]
-        for op, timing, _ in self.time("Rerunning benchmarks", wanted, staged):
-            if timing.pairing:
-                self._record_rerun(op, timing)
+        self.time("Rerunning benchmarks", wanted, staged)
         return bool(wanted)
 
     def flip(self) -> None:
@@ -103,6 +102,8 @@ class Trials:
             op, of = self.ops[task["op"]], Comparison(task["purpose"], task["variant"], task["rival"], task["case"])
             if result.status == Status.UNKNOWN:
                 self._unanswerable.add((op.name, of))
+            if of.purpose == Purpose.RERUN and result.status == Status.DONE:  # first, to be committed with its timing
+                self._record_rerun(op, of, summarise(result.details["blocks"], result.details["eager_blocks"]))
             timing = self.target.evidence.add_timing(self.target.session.run_id, op, of, result)
             if of.purpose == Purpose.TRIAL or not timing.pairing:
                 self._note(op, of.variant, of.case, "time", result, timing.pairing.speedup if timing.pairing else None)
@@ -153,9 +154,8 @@ class Trials:
             about = {"stack": self.target.stack.id, "op": op.name, "variant": variant, "case": case, "kind": kind}
             self._report.trials.append(about | {"status": result.status, "reason": result.reason, "speedup": speedup})
 
-    def _record_rerun(self, op: OpInfo, timing: Timing) -> None:
-        assert timing.pairing
-        of, pairing, target = timing.of, timing.pairing, self.target
+    def _record_rerun(self, op: OpInfo, of: Comparison, pairing: Pairing) -> None:
+        target = self.target
         bucket = next(
             check.bucket for check in target.evidence.of(op, []).checks if check.case == of.case and check.bucket
         )
@@ -172,7 +172,6 @@ class Trials:
         if verdict.standing == Standing.LOST:
             why = f"taken back: through the public function on {of.case}, {verdict.why}"
             flip = target.flags.note(target.session.run_id, op.name, bucket, of.rival, of.variant, why, taken_back=True)
-            target.session.db.commit()
             self._report.flips.append(flip_entry(flip))
 
 

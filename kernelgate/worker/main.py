@@ -7,13 +7,11 @@ take turns on one GPU. Events go to a pipe of their own. Both hold one JSON obje
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import importlib
 import json
 import os
-import signal
 import sys
 import traceback
 import warnings
@@ -21,23 +19,24 @@ from typing import Any
 
 from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.status import FAILURES, Status, Unanswerable
+from kernelgate.worker import keeper, shortage
 from kernelgate.worker.context import Context
 from kernelgate.worker.expectation import Expectation
 from kernelgate.worker.tasks import TASKS
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(results_fd: int) -> None:
-    if sys.platform == "linux":  # a kernel that hangs mustn't hold the GPU after the service is killed
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    keeper.fork(results_fd)
     faulthandler.enable()
     warnings.simplefilter("ignore", FlagsWarning)
     os.set_inheritable(results_fd, False)
-    results = os.fdopen(results_fd, "w", encoding="utf-8")
+    results, worker = os.fdopen(results_fd, "w", encoding="utf-8"), os.getpid()
 
     def send(event: dict[str, Any]) -> None:
-        sys.stdout.flush()
+        if os.getpid() != worker:  # the code under test forked, and a second answer would be taken for the next task's
+            os._exit(0)
+        with contextlib.suppress(OSError, ValueError):  # it may have closed its output, too
+            sys.stdout.flush()
         print(json.dumps(event, default=str), file=results, flush=True)
 
     requests = map(json.loads, os.fdopen(os.dup(0), encoding="utf-8"))
@@ -82,15 +81,12 @@ def _run(context: Context, task: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         lines = str(error).strip().splitlines()
         reason = f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
-            return {"status": Status.UNKNOWN, "reason": f"out of memory ({reason})"}
+        if lacking := shortage.behind(error):
+            return {"status": Status.UNKNOWN, "reason": f"out of {lacking} ({reason})"}
         traceback.print_exc()
         if context.at_fault is error:
             return {"status": Status.CRASHED, "reason": reason}
         return {"status": Status.UNKNOWN, "reason": reason, "faulty": True}
-
-
-_OUT_OF_MEMORY = ("out of memory", "OUT_OF_MEMORY", "can't allocate memory", "ALLOC_FAILED")
 
 
 def _gpu_is_well() -> bool:

@@ -9,17 +9,15 @@ from pathlib import Path
 
 from kernelgate.flags import source
 from kernelgate.status import Status, Unanswerable
-from kernelgate.worker import survey
+from kernelgate.worker import shortage, survey
 from kernelgate.worker.context import Context, Json
 
 
 def load(context: Context, task: Json) -> Json:
     try:
         return survey.module(context, task)
-    except (Unanswerable, MemoryError):
-        raise
     except Exception as error:
-        if "out of memory" in str(error):
+        if isinstance(error, Unanswerable) or shortage.behind(error):
             raise
         traceback.print_exc()
         what = "".join([type(error).__name__, *(f": {line[:400]}" for line in str(error).strip().splitlines()[:1])])

@@ -7,20 +7,19 @@ import json
 import os
 import re
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import timedelta
 
 from sqlalchemy import or_, orm, select, update
 
+from kernelgate.service import processes
 from kernelgate.service.alerts import wording
 from kernelgate.service.alerts.health import DROPPED, PENDING
 from kernelgate.service.session import Session
 from kernelgate.service.store.schema import DeliveryRow, DestinationRow, NoticeRow, RunRow, now
 
 _FIRST_RETRY, _LONGEST_WAIT = timedelta(seconds=15), timedelta(hours=1)
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from kernelgate.service.alerts.sender import main; main()"
 
 # At most one for each destination. They are processes, so that one can't hang the service or log its URL there.
 senders: dict[str, subprocess.Popen[bytes]] = {}
@@ -91,7 +90,7 @@ def wait_after(attempts: int) -> timedelta:
 def _start(session: Session, name: str, url: str) -> None:
     # In a session of its own: stopped between sending and saying so, it would have the message sent again.
     senders[name] = sender = subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, *sys.path],
+        processes.main_of("kernelgate.service.alerts.sender"),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -12,24 +12,23 @@ import subprocess
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from kernelgate.flags import paths
-from kernelgate.service import variables
+from kernelgate.service import processes, variables
 from kernelgate.service.errors import Unfinished
-from kernelgate.service.executors import Job, Task, side_by_side
+from kernelgate.service.executors import Job, Task, disk, side_by_side
 from kernelgate.service.records import Result
 from kernelgate.status import FAILURES, Status
 
-_BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
+_BOOT = processes.WORKER / "boot.py"
 _START_SECONDS = 180  # importing torch from a cold network disk isn't the first task's fault
 _OUTPUT_BYTES = 16384
+# They come for want of memory, or to every process of a machine that shuts down, and say nothing of the code that ran.
+_OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP}
 
 
 class LocalExecutor:
-    # These come from outside, as SIGKILL most often does for memory, and say nothing about the code that was running.
-    outside_signals: ClassVar[set[int]] = {signal.SIGKILL}
-
     def __init__(self, python: str, scratch: Path, expected: Mapping[str, str] | None = None) -> None:
         """Children share `scratch` for their compile caches. It starts empty, so that compile times are real.
 
@@ -58,6 +57,7 @@ class LocalExecutor:
                 alive = True
                 while task and alive:
                     result, alive = child.result(task, job.seconds)
+                    disk.require_room(result, self._scratch)
                     if result.status in FAILURES and "group" in task:
                         dropped.add(task["group"])
                     if not alive:
@@ -151,10 +151,8 @@ class _Child:
         return Result(status=status, reason=why, output=self._tail()), False
 
     def kill(self) -> None:
-        """Any thread may call this."""
-        if not self._stdout.closed:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        """Any thread may call this. The worker's keeper takes the signal, and kills all that is beneath it."""
+        self._signal(signal.SIGTERM)
 
     def stop(self) -> None:
         if self._stdout.closed:
@@ -162,11 +160,17 @@ class _Child:
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(60)  # the driver can take a while to let go of a hung kernel
+        self._signal(signal.SIGKILL)
         with contextlib.suppress(BrokenPipeError):
             self._stdin.close()
         self._selector.close()
         self._stdout.close()
         os.close(self._events)
+
+    def _signal(self, number: int) -> None:
+        if not self._stdout.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
 
     def _next(self, deadline: float) -> dict[str, Any] | None:
         """The next event, or None if the child has ended or the time is up."""
@@ -199,7 +203,7 @@ class _Child:
         if code is None:
             return Status.TIMEOUT, f"no answer within {seconds:g} s"
         how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        return Status.UNKNOWN if -code in LocalExecutor.outside_signals else Status.CRASHED, f"the process {how}"
+        return Status.UNKNOWN if -code in _OUTSIDE_SIGNALS else Status.CRASHED, f"the process {how}"
 
     def _tail(self) -> str:
         """The process's latest output. It isn't cut by task, since it comes on another pipe than the results."""

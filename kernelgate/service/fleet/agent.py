@@ -23,7 +23,6 @@ from kernelgate.flags import paths
 from kernelgate.service import interpreter
 from kernelgate.service.errors import KernelgateError
 from kernelgate.service.executors import Job, Task
-from kernelgate.service.executors.local import LocalExecutor
 from kernelgate.service.records import Result, StackInfo
 from kernelgate.service.stacks.runtime import Runtime
 
@@ -180,8 +179,6 @@ def main() -> None:
         os.close(1)
         os.waitpid(pid, 0)
         os._exit(0)
-    # A machine that is shutting down sends these to every process, and that is no fault of the code under test.
-    LocalExecutor.outside_signals |= {signal.SIGTERM, signal.SIGHUP}
     signal.signal(signal.SIGTERM, _interrupt)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 

@@ -6,19 +6,16 @@ import itertools
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Protocol
 
-from kernelgate.service import variables
+from kernelgate.service import processes, variables
 from kernelgate.service.errors import UNREACHABLE, BadInput, KernelgateError
 from kernelgate.service.fleet.turns import Turns
 
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from kernelgate.service.executors.ray_driver import main; main()"
 _KNOCK_SECONDS, _CONNECT_SECONDS, _END_SECONDS = 5, 45, 5
 _SLACK_SECONDS = 180  # beyond a call's own limit, which the driver keeps as long as Ray answers it
 
@@ -65,7 +62,7 @@ class _Link:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the link)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *(str(Path(p).absolute()) for p in sys.path)],
+                processes.main_of("kernelgate.service.executors.ray_driver", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from kernelgate.flags import prepared
 from kernelgate.service.errors import BadInput, NotInstallable, Unfinished
+from kernelgate.service.executors.disk import DiskFull
 from kernelgate.service.fleet import plan
 from kernelgate.service.fleet.link import Cluster, Lost
 from kernelgate.service.fleet.plan import Assignment, Node
@@ -79,6 +80,8 @@ class Seat:
                 raise NotInstallable(reply["message"], lasting=reply["lasting"])
             case "GpuBusy":
                 raise GpuBusy(reply["message"])
+            case "DiskFull":
+                raise DiskFull(f"on node {self.node.name}, {reply['message']}")
             case "BadInput":
                 raise BadInput(f"on node {self.node.name}, {reply['message']}")
         raise Unfinished(f"on node {self.node.name}, {reply['message']}")

@@ -5,8 +5,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +13,13 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
+from kernelgate.service import processes, scratch
 from kernelgate.service.running import runs
 from kernelgate.service.session import Options, Session
 from kernelgate.service.store.schema import RunRow, now
 from kernelgate.service.watchlist import Loaded
 
 GRACE_SECONDS = 8  # to clean up after being told to stop; Docker allows the whole service 10
-# With the service's own search path, it is the same kernelgate whatever the working folder holds.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from kernelgate.service.running.child import main; main()"
 
 
 class Orders(NamedTuple):
@@ -58,15 +55,14 @@ def run_next(session: Session, must_stop: Callable[[], bool]) -> bool:
 
 
 def _supervise(session: Session, run_id: int, must_stop: Callable[[], bool]) -> int:
+    command = processes.main_of("kernelgate.service.running.child")
     with (
-        tempfile.TemporaryDirectory(prefix="kernelgate-", ignore_cleanup_errors=True) as scratch,
-        subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *sys.path], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-        ) as process,
+        scratch.folder() as folder,
+        subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as process,
     ):
         assert process.stdin
         try:
-            orders = pickle.dumps(Orders(run_id, session.home, session.loaded, session.options, Path(scratch)))
+            orders = pickle.dumps(Orders(run_id, session.home, session.loaded, session.options, folder))
             with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as stream:
                 stream.write(orders)
             while process.poll() is None and not must_stop() and not _is_cancelled(session, run_id):

@@ -1,12 +1,12 @@
 """The service's own life: the timer, the queue's runner, and sessions for those who read and ask."""
 
 import contextlib
+import functools
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
-from datetime import UTC, timedelta
 from pathlib import Path
-from typing import Any
 
 from sqlalchemy import select
 
@@ -16,8 +16,10 @@ from kernelgate.service.errors import Conflict, KernelgateError
 from kernelgate.service.report import Progress
 from kernelgate.service.running import requests, runner, runs, schedules
 from kernelgate.service.running.changes import StackWatch, WatchlistWatch
+from kernelgate.service.running.clock import ClockWatch
 from kernelgate.service.running.requests import RunRequest
 from kernelgate.service.running.schedules import Schedule as Schedule
+from kernelgate.service.running.timer import Timer
 from kernelgate.service.session import Options, Session
 from kernelgate.service.store import database, locks
 from kernelgate.service.store.flags import Mirror
@@ -27,7 +29,7 @@ from kernelgate.service.watchlist import Loaded
 _log = logging.getLogger("kernelgate")
 _TICK_SECONDS, _ALERT_SECONDS, _TIDY_SECONDS = 1, 3, 86400
 _MOST_QUEUED = 100
-_CATCHING_UP = timedelta(minutes=10)
+_CATCHING_UP_SECONDS = 600
 
 
 class Service:
@@ -37,7 +39,7 @@ class Service:
 
     def __init__(self, watchlist: Path | None = None, options: Options | None = None) -> None:
         self.home, self.options = paths.home(), options or Options()
-        self._watchlist, self._stack = WatchlistWatch(watchlist), StackWatch()
+        self._watchlist, self._stack, self._clock = WatchlistWatch(watchlist), StackWatch(), ClockWatch()
         if self.options.python is not None:
             interpreter.choose(self.options.python, self.loaded)  # unlike the watchlist, it can't be mended later
         self._engine = database.open_engine(self.home)
@@ -46,9 +48,9 @@ class Service:
         self._lead: locks.Lock | None = None
         self._mirror = Mirror(self.home)
         self._stopping, self._queued = threading.Event(), threading.Event()
-        self._led_since = now()
+        self._led_since, self._caught_up_by = now(), 0.0
         self._outdated = False
-        self._timer: Any = None
+        self._timer: Timer | None = None
         self._runner: threading.Thread | None = None
         self._faults: dict[str, str] = {}
 
@@ -65,7 +67,7 @@ class Service:
     def is_alive(self) -> bool:
         """Whether its threads are. A service that was never started has none that could die."""
         timer, runner = self._timer, self._runner
-        return runner is None or bool(runner.is_alive() and timer.running and timer._thread.is_alive())
+        return runner is None or bool(runner.is_alive() and timer and timer.is_alive)
 
     @property
     def leads(self) -> bool:
@@ -108,20 +110,14 @@ class Service:
         return runs.cancel(session.db, run_id, who, why)
 
     def start(self) -> None:
-        from apscheduler.schedulers.background import BackgroundScheduler
-
         if self._timer:
             return
         self._stopping.clear()
-        logging.getLogger("apscheduler").setLevel(logging.ERROR)  # it would warn of each tick that a slow one covers
-        self._timer = BackgroundScheduler(timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None})
         chores = {self._tick: _TICK_SECONDS, self._alert: _ALERT_SECONDS, self._tidy: _TIDY_SECONDS}
         if locks.is_shared(self._engine):
             chores[self._follow] = _TICK_SECONDS
-        for chore, seconds in chores.items():
-            self._timer.add_job(self._guarded, "interval", args=[chore], seconds=seconds, next_run_time=now())
         self._guarded(self._try_to_lead)
-        self._timer.start()
+        self._timer = Timer({functools.partial(self._guarded, chore): seconds for chore, seconds in chores.items()})
         self._runner = threading.Thread(target=self._work, name="runner", daemon=True)
         self._runner.start()
 
@@ -145,10 +141,11 @@ class Service:
             _log.warning("This replica lost its lock in the database, and no longer leads")
             self._step_down()
         with self.session() as session:
-            if locks.is_shared(self._engine) and self._is_outdated(session):
+            if self._is_outdated(session):
                 self._step_down()
             elif not self._lead and (lead := locks.take(self._engine, self.home, "serve")):
-                self._led_since, self._lead = now(), lead
+                self._led_since, self._caught_up_by = now(), time.monotonic() + _CATCHING_UP_SECONDS
+                self._lead = lead
 
     def _is_outdated(self, session: Session) -> bool:
         """Its runs would all be refused, and it would keep the upgraded replicas from leading."""
@@ -174,6 +171,7 @@ class Service:
         with self.session() as session:
             self._stack.look(session)
             if self.leads and not self._stopping.is_set():
+                self._clock.look(session.db)
                 runs.notice_deaths(session.db, self.home)
                 if not self._stack.changing and schedules.queue_due(session, self._stack.mark):
                     self._queued.set()
@@ -184,7 +182,7 @@ class Service:
         if self.leads:
             with self.session() as session:
                 # After downtime, a source would be called stale just before it is read.
-                if now() > self._led_since + _CATCHING_UP or not schedules.is_behind(session, self._led_since):
+                if time.monotonic() > self._caught_up_by or not schedules.is_behind(session, self._led_since):
                     alerts.tick(session)
 
     def _tidy(self) -> None:

@@ -238,6 +238,9 @@ class FlagStore:
     def _write(self, path: Path) -> None:
         content = self._dumps(self.in_force())
         with contextlib.suppress(OSError):
+            for draft in path.parent.glob(f".{path.name}.*.tmp"):  # of a publisher that was killed
+                draft.unlink()
+        with contextlib.suppress(OSError):
             if path.read_bytes() == content:
                 return
         paths.write_atomically(path, content)
