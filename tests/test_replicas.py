@@ -130,7 +130,8 @@ def test_two_replicas_fire_each_schedule_once_and_one_takes_over_when_the_other_
 
         polls = user.server.asked.count("mine")
         let_pass(user.home, days=400)
-        assert [run["why"] for run in ended(user.home, 6)[5:]] == ["due: source:mine"]
+        later = "SELECT why FROM runs WHERE id > 5 AND status = 'done'"  # it prunes the old ones that left nothing
+        assert until(lambda: stored(user.home, later)) == [{"why": "due: source:mine"}]
         assert user.server.asked.count("mine") == polls + 1
     assert sum("pinned" in json.dumps(sent) for sent in hook.posts) == 1
 

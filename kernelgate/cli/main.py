@@ -1,6 +1,7 @@
 """The command's entry point."""
 
 import atexit
+import errno
 import gc
 import signal
 import sys
@@ -52,6 +53,13 @@ def _options(
         terminal.line(f"kernelgate: {warning}", "yellow", stderr=True)
 
 
+def _file_of(error: OSError) -> str:
+    """A write that fails names none."""
+    if error.filename is None and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the state folder, the temporary folder or the output"
+    return str(error.filename or "a file")
+
+
 def main() -> None:
     # Imports make many objects and little garbage. Searching them, as they load and at exit, only slows a short run.
     gc.set_threshold(100_000)
@@ -72,9 +80,7 @@ def main() -> None:
         terminal.line(f"kernelgate: {error}", "red", stderr=True)
         sys.exit(error.exit_code)
     except OSError as error:
-        terminal.line(
-            f"kernelgate: {error.filename or 'a file'} can't be used: {error.strerror or error}", "red", stderr=True
-        )
+        terminal.line(f"kernelgate: {_file_of(error)} can't be used: {error.strerror or error}", "red", stderr=True)
         sys.exit(Unfinished.exit_code)
     except Exception:
         traceback.print_exc()
