@@ -6,7 +6,7 @@ import pytest
 from helpers import shared
 from replay import promotions, read
 
-from kernelgate.trials.blocks import FEWEST_BLOCKS
+from kernelgate.trials.blocks import FEWEST_BLOCKS, measure_until_plain
 
 
 @pytest.mark.parametrize("kernel", ["copy-1gib", "gemm-4096", "gemm-512", "softmax-4096"])
@@ -32,3 +32,11 @@ def test_drift_and_hiccups_neither_make_a_gain_nor_hide_one():
 
 def test_heavy_noise_and_few_blocks_promote_no_equal_pair():
     assert promotions(drifting(0.3), 1.0, 2000, FEWEST_BLOCKS) == 0
+
+
+@pytest.mark.parametrize(("ratio", "count"), [(1.0, 40), (1.19, 40), (0.84, 40), (1.21, 12), (0.5, 12)])
+def test_only_a_plain_difference_ends_a_timing_early(ratio, count):
+    def time_each(order):
+        return [100 * ratio if side == "A" else 100 for side in order]
+
+    assert len(measure_until_plain(time_each, 40, random.Random(0))) == count

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 BLOCKS = 40
 FEWEST_BLOCKS = 12  # for slow ops: enough for the sign test to tell a gain from chance
+_PLAIN = 1.2  # far enough from the margin that more blocks could change no verdict
 
 
 class Block(TypedDict):
@@ -21,3 +22,16 @@ def measure(time_each: Callable[[str], Sequence[float]], count: int, rng: random
         Block(order=order, microseconds=[round(time, 3) for time in times[4 * index : 4 * index + 4]])
         for index, order in enumerate(orders)
     ]
+
+
+def measure_until_plain(time_each: Callable[[str], Sequence[float]], count: int, rng: random.Random) -> list[Block]:
+    """As `measure`, but the fewest blocks do if one side is far ahead in every one of them."""
+    found = measure(time_each, min(count, FEWEST_BLOCKS), rng)
+    ratios = [_total(block, "A") / max(_total(block, "B"), 1e-3) for block in found]
+    if count <= len(found) or min(ratios) > _PLAIN or max(ratios) < 1 / _PLAIN:
+        return found
+    return found + measure(time_each, count - len(found), rng)
+
+
+def _total(block: Block, side: str) -> float:
+    return sum(time for letter, time in zip(block["order"], block["microseconds"], strict=True) if letter == side)

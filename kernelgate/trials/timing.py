@@ -42,12 +42,12 @@ def compare(
         if device.type != "cuda":
             calls = 1 if restore else math.ceil(5e-4 / seconds)
             wall = functools.partial(_wall_times, sides, device, calls, restore=restore)
-            found = blocks.measure(wall, count, rng)
+            found = blocks.measure_until_plain(wall, count, rng)
             return {"blocks": found, "eager_blocks": found, "steady": steady, "clocks": []}
         if not steady:
             raise Unanswerable("the GPU's pace didn't settle")
         clocks: list[dict[str, Any]] = []
-        found = blocks.measure(
+        found = blocks.measure_until_plain(
             functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore), count, rng
         )
         wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds), restore=restore)
