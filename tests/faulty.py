@@ -56,9 +56,9 @@ HALFWAY = OLD | {"gained": True}  # a check publishes the features, and later th
 def processes_in(folder):
     """Whatever a command starts has its working folder, however far down it is."""
     found = []
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in Path("/proc").iterdir():
         with contextlib.suppress(OSError):
-            if (process / "cwd").readlink() == folder:
+            if process.name.isdigit() and (process / "cwd").readlink() == folder:
                 found.append(int(process.name))
     return found
 
@@ -126,10 +126,12 @@ class User(Project):
             if nursery.can_mount:
                 nursery.mount("-t", "tmpfs", "-o", f"size={DISK_BYTES}", "tmpfs", disk)
         self._edit("1.0", "os.nothing", 70)
-        assert nursery.ask("warm_up", args=["check"], folder=folder, environment=self.environment) == 0
+        self._warm_up()
         assert self.published() == OLD
         shutil.copytree(nursery.seen(self.home), self._before)
         self._edit("1.1", "os.getcwd", 90)
+        self._warm_up()
+        self.rewind()
         self.moments = self.trace("check")
         self._undisturbed = self._history()
 
@@ -199,6 +201,9 @@ class User(Project):
         assert list(self.nursery.seen(self.home).glob("flags/.*")) == []
         assert list(self.nursery.seen(self.tmp).glob("*/*")) == []
         assert_all_end(self.folder)
+
+    def _warm_up(self):
+        assert self.nursery.ask("warm_up", args=["check"], folder=self.folder, environment=self.environment) == 0
 
     def _history(self):
         """None of it may be lost, or be there twice."""

@@ -51,7 +51,7 @@ def trace(visit, only=None):
 
     def enter(frame, *_):
         code = frame.f_code
-        if not code.co_filename.startswith(only or PACKAGE) or code.co_qualname in RACY:
+        if (only and code.co_qualname != only) or not code.co_filename.startswith(PACKAGE) or code.co_qualname in RACY:
             return None
         callers = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
         phase = ", ".join(PHASES[caller] for caller in reversed(callers) if caller in PHASES)
@@ -72,7 +72,7 @@ def signal_at(moment, number):
             sys.settrace(None)
             os.kill(os.getpid(), number)
 
-    trace(visit, only=moment[1])
+    trace(visit, only=moment[3])
 
 
 def run(args, folder, environment):

@@ -17,6 +17,7 @@ import pynvml  # noqa: F401
 
 from kernelgate.benchmarks import registry
 from kernelgate.flags import lookup
+from kernelgate.probes import registry as probes
 from kernelgate.worker import catalogue, main, tasks
 
 
@@ -70,6 +71,7 @@ def serve(requests):
     for benchmark in registry.known().values():
         catalogue._benchmark(benchmark)
     catalogue._digest("kernelgate.probes.custom", "")
+    probes.expand("*")
     gc.freeze()
     while (received := socket.recv_fds(requests, 1 << 17, 3))[0]:
         request, files, *_ = received
