@@ -7,7 +7,7 @@ PYTEST := $(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore
 # The tests start thousands of processes. Bytecode is made once, and only for what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint test-gpu bench clean
+.PHONY: run test test-all lint test-gpu sanitize bench clean
 
 # ARGS go to `kernelgate check`, as in: make run ARGS=--offline
 run: $(RUN)/.ready
@@ -28,6 +28,13 @@ lint: $(DEV)/.ready
 # In one process, since trials wait for an idle GPU.
 test-gpu: $(DEV)/.ready
 	$(DEV)/bin/pytest tests/gpu $(ARGS)
+
+# Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
+TOOL ?= memcheck
+sanitize: $(DEV)/.ready
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --report-api-errors no --error-exitcode 1 \
+	    $(DEV)/bin/pytest $(foreach op,attention linear matmul quantize softmax,tests/gpu/test_$(op).py) \
+	    -k 'not billion and not compile and not graph and not read_in_place' $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py

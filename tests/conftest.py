@@ -6,7 +6,7 @@ import kernelgate
 from kernelgate.flags import lookup
 
 # Files that take minutes go first, so that no process is left to finish one alone.
-SLOW = "try loop fleet compiling install recorded_loop newest scoreboard candidates serve replicas postgres pins"
+SLOW = "try loop fleet compiling install recorded_loop newest scoreboard candidates serve faults replicas postgres pins"
 
 
 def pytest_collection_modifyitems(items):

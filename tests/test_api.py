@@ -187,7 +187,7 @@ def test_errors_have_one_shape(api, path, status, words):
         ({"who": "\ud800"}, "surrogate"),
         ({"ops": ["\udfff"]}, "surrogate"),
         ({"\ud800": 1}, ""),
-        ("[" * 50_000, "pars"),
+        ("[" * 50_000, "nested deeper than the limit"),
         ('{"full": ' + "9" * 5000 + "}", "pars"),
         ("{", "JSON object"),
         ("", "JSON object"),

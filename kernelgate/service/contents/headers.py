@@ -5,11 +5,11 @@ import posixpath
 import re
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from kernelgate.service import processes, scratch
 from kernelgate.service.contents.errors import ContentsError
 
 SECONDS = 60.0
@@ -80,7 +80,7 @@ def _guard(text: bytes) -> str | None:
 
 def _parse(files: Mapping[str, bytes], options: list[str], wheel: str) -> list[tuple[str, str, bool]]:
     """Clang sees these files and no others, through an overlay; on disk they have numbers for names."""
-    with tempfile.TemporaryDirectory(prefix="kernelgate-") as folder:
+    with scratch.folder() as folder:
         roots = []
         for number, (path, text) in enumerate(files.items()):
             Path(folder, str(number)).write_bytes(text)
@@ -90,7 +90,9 @@ def _parse(files: Mapping[str, bytes], options: list[str], wheel: str) -> list[t
         overlay.write_text(json.dumps(settings, ensure_ascii=False), encoding="utf-8")
         command = [sys.executable, "-P", str(_HERE / "front_end.py"), _MAIN, "-ivfsoverlay", str(overlay), *options]
         try:
-            child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS)
+            child = subprocess.run(
+                processes.kept(*command), stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS
+            )
         except subprocess.TimeoutExpired:
             raise ContentsError(f"the headers of {wheel} took more than {SECONDS:g} s to parse") from None
     if child.returncode:
