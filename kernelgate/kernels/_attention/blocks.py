@@ -42,8 +42,8 @@ def _within_documents(span: tl.tuple, own: tl.tensor, others: tl.tensor) -> tl.t
     band_first, band_full_first, band_full_end, band_end = span
     least, greatest = tl.load(own), tl.load(own + 1)
     first, full_first, full_end, end, fulls = band_end, band_end, band_first, band_first, 0
-    for start in range(band_first, band_end, _CHUNK):
-        at = start + tl.arange(0, _CHUNK)
+    for start in range(0, band_end - band_first, _CHUNK):  # Triton 3.5 aborts on a loop from band_first
+        at = band_first + start + tl.arange(0, _CHUNK)
         their_least = tl.load(others + 2 * at, mask=at < band_end)
         their_greatest = tl.load(others + 2 * at + 1, mask=at < band_end)
         meets = (at < band_end) & (their_least <= greatest) & (their_greatest >= least)
@@ -73,7 +73,7 @@ def find_extents(
     sequence, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     start = tl.where(block < query_blocks, keys - queries + block * M, (block - query_blocks) * N)
     stop = min(start + tl.where(block < query_blocks, M, N), keys)
-    found = tl.load(ids + sequence.to(tl.int64) * keys + tl.minimum(start + tl.arange(0, max(M, N)), stop - 1))
+    found = tl.load(ids + sequence.to(tl.int64) * keys + tl.minimum(start + tl.arange(0, M if M > N else N), stop - 1))
     tl.store(extents + 2 * tl.program_id(0), tl.min(found))
     tl.store(extents + 2 * tl.program_id(0) + 1, tl.max(found))
 
