@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import mmap
 import random
 import struct
 import zlib
@@ -220,8 +221,9 @@ def test_a_question_that_takes_too_much_memory_leaves_no_wrong_answer(tmp_path, 
 
 def test_memory_is_really_watched(monkeypatch):
     monkeypatch.setattr(effort, "MAX_MEMORY_BYTES", 32 << 20)
+    fresh = mmap.MAP_PRIVATE | mmap.MAP_POPULATE  # malloc might hand back pages that earlier tests left resident
     with pytest.raises(effort.OverLimit, match="32 MiB of memory"):
-        effort.bounded(lambda: [b"x" * (40 << 20), any(False for _ in itertools.count())], 5)
+        effort.bounded(lambda: [mmap.mmap(-1, 64 << 20, flags=fresh), any(False for _ in itertools.count())], 5)
 
 
 def test_a_long_parse_waits_for_the_replies_on_their_way(tmp_path, upstream, monkeypatch):
