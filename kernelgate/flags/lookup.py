@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from _thread import RLock  # threading's own, without its import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -37,6 +37,7 @@ state = _State()
 registry: dict[str, Op[..., Any]] = {}
 _everywhere: dict[str, bool] = {}
 _by_device: dict[object, dict[str, bool]] = {}
+_allowed: dict[tuple[str, str, object], str] = {}
 
 if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the moment of a fork
     os.register_at_fork(after_in_child=lambda: setattr(state, "lock", RLock()))
@@ -122,19 +123,22 @@ def ranking(op: Op[..., Any], bucket: str, device: object) -> list[str]:
         ]
 
 
-def allowed(op: Op[..., Any], names: Sequence[str], device: object) -> list[str]:
-    """As `Op.allowed`. Where nothing is known yet, the variant that needs least comes first."""
-
-    def risk(name: str) -> tuple[int, int]:
-        needs = op.variants[name].requires
-        return sum(not _enabled(feature, device)[0] for feature in needs), -len(needs)
-
+@constant_when_compiled
+def allowed(op_name: str, names: str, device: object) -> str:
+    """As `Op.allowed`, with spaces between the names. A caller may ask before every launch, so it is remembered."""
+    try:
+        return _allowed[op_name, names, device]
+    except KeyError:
+        pass
     with state.lock:
-        if (forced := _forced(op)) is not None:
-            return forced
-        failed = {name for stack in stacks_at(device)[0] for name in stack.failed(op.name)}
-        sound = (name for name in names if name not in failed)
-        return sorted((n for n in sound if not any(refused(f, device) for f in op.variants[n].requires)), key=risk)
+        found, final = _forced(op := registry[op_name]), True
+        if found is None:
+            stacks, final = stacks_at(device)
+            failed = {name for stack in stacks for name in stack.failed(op_name)}
+            found = _best_supported(op, [name for name in names.split() if name not in failed], device)
+        if final:
+            _allowed[op_name, names, device] = " ".join(found)
+        return " ".join(found)
 
 
 @constant_when_compiled
@@ -149,6 +153,7 @@ def refused(feature: str, device: object) -> bool:
 def forget() -> None:
     _everywhere.clear()
     _by_device.clear()
+    _allowed.clear()
     for op in registry.values():
         op.memo.clear()
 
@@ -157,6 +162,16 @@ def warn(message: str, topic: str) -> None:
     if topic not in state.warned:
         state.warned.add(topic)
         warnings.warn_explicit(message, FlagsWarning, "kernelgate", 0)  # no line of the caller's is to blame
+
+
+def _best_supported(op: Op[..., Any], names: list[str], device: object) -> list[str]:
+    """Where nothing is known yet, the variant that needs least comes first."""
+
+    def risk(name: str) -> tuple[int, int]:
+        needs = op.variants[name].requires
+        return sum(not _enabled(feature, device)[0] for feature in needs), -len(needs)
+
+    return sorted((n for n in names if not any(refused(f, device) for f in op.variants[n].requires)), key=risk)
 
 
 def _forced(op: Op[..., Any]) -> list[str] | None:

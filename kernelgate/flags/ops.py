@@ -130,7 +130,7 @@ class Op(Generic[P, R]):
 
         That leaves out any that failed its check there, or needs a feature that is off. An override has the last word.
         """
-        return _allowed(self.name, " ".join(names), device).split()
+        return lookup.allowed(self.name, " ".join(names), device).split()
 
     def function(self, name: str) -> Callable[..., R]:
         return self.baseline if name == BASELINE else self.variants[name].call
@@ -277,11 +277,6 @@ def op(
 @lookup.constant_when_compiled
 def _ranking(op_name: str, facts: buckets.Facts, device: object) -> str:
     return " ".join(lookup.ranking(lookup.registry[op_name], buckets.label(facts), device))
-
-
-@lookup.constant_when_compiled
-def _allowed(op_name: str, names: str, device: object) -> str:
-    return " ".join(lookup.allowed(lookup.registry[op_name], names.split(), device))
 
 
 def _is_recording() -> bool:
