@@ -42,6 +42,11 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def need_context(tensor: torch.Tensor) -> None:
+    """Encoding a TMA descriptor needs a current context, which a new thread lacks until this is called."""
+    torch.cuda.set_device(tensor.get_device())
+
+
 def on_device(tensor: torch.Tensor) -> Any:
     """Triton launches on the current GPU, whichever one its arguments are on. A CPU tensor changes nothing."""
     index = tensor.get_device()

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelgate.kernels._attention.blocks import band_span
+from kernelgate.kernels._launch import need_context
 
 # With these left unspecialised, one compiled kernel serves every length, window and count of heads.
 SIZES = ["sequences", "heads", "group_size", "queries", "keys", "low", "high"]
@@ -47,8 +48,7 @@ def padded_width(x: Tensor) -> int:
 
 
 def describe(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
-    # Encoding a descriptor needs a current context, which a new thread lacks until this is called.
-    torch.cuda.set_device(tensors[0].get_device())
+    need_context(tensors[0])
     tile = [1, 1, rows, padded_width(tensors[0])]
     return [TensorDescriptor(x, list(x.shape), list(x.stride()), tile) for x in tensors]
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelgate.kernels._launch import on_device
+from kernelgate.kernels._launch import need_context, on_device
 from kernelgate.kernels._matmul.plan import Plan
 from kernelgate.kernels._matmul.strided import add_product, corner
 
@@ -89,7 +89,7 @@ def launch_persistent(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, plan:
     """TMA can reach all three, and `out` lies by rows."""
     tile = plan.tile
     with on_device(a):
-        _need_context(a)
+        need_context(a)
         matmul_persistent_tma[(plan.workers,)](
             _descriptor(a, tile.m, tile.k),
             _descriptor(b, tile.k, tile.n),
@@ -116,11 +116,6 @@ def launch_specialized(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, plan
 
     with on_device(a):
         contextvars.copy_context().run(run)  # Triton's allocator is a context variable, and the program's must stay
-
-
-def _need_context(tensor: torch.Tensor) -> None:
-    """Encoding a descriptor needs a current context, which a new thread lacks until this is called."""
-    torch.cuda.set_device(tensor.get_device())
 
 
 def _descriptor(matrix: torch.Tensor, rows: int, cols: int) -> TensorDescriptor:
