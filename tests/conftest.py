@@ -1,4 +1,5 @@
 import os
+import types
 
 import pytest
 
@@ -54,3 +55,27 @@ def lab(tmp_path):
     from lab import open_lab
 
     yield from open_lab(tmp_path)
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Makes a launch compile its kernel for a GPU that isn't here, and keep it."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver, jit
+
+    kernels, run = {}, jit.JITFunction.run
+
+    def only_compile(self, *args, **options):
+        kernels[self.__name__] = run(self, *args, **options | {"warmup": True})
+
+    def start(capability):
+        stand_in = types.SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",  # each device has its own cache of kernels
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(driver, "_active", stand_in)
+        return kernels
+
+    monkeypatch.setattr(jit.JITFunction, "run", only_compile)
+    return start

@@ -3,14 +3,11 @@
 import functools
 import itertools
 import re
-import types
 
 import pytest
 import torch
 from attending import assert_attends, draw, ids_of
 from helpers import ROOT
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver, jit
 
 import kernelgate
 from kernelgate.kernels import attention
@@ -115,27 +112,6 @@ def test_the_triton_kernels_in_the_interpreter(project):
         print("right")
     """
     assert project.python(program, TRITON_INTERPRET="1", PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}").stdout == "right\n"
-
-
-@pytest.fixture
-def compile_for(monkeypatch):
-    """Makes a launch compile its kernel for a GPU that isn't here, and keep it."""
-    kernels, run = {}, jit.JITFunction.run
-
-    def only_compile(self, *args, **options):
-        kernels[self.__name__] = run(self, *args, **options | {"warmup": True})
-
-    def start(capability):
-        stand_in = types.SimpleNamespace(
-            get_current_device=lambda: f"sm_{capability}",  # each device has its own cache of kernels
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        monkeypatch.setattr(driver, "_active", stand_in)
-        return kernels
-
-    monkeypatch.setattr(jit.JITFunction, "run", only_compile)
-    return start
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,10 @@
 
 import collections
 import random
-import types
 from pathlib import Path
 
 import pytest
 import torch
-from triton.backends.compiler import GPUTarget
-from triton.runtime import jit
 
 import kernelgate
 from kernelgate.cuda import compiler
@@ -157,14 +154,9 @@ def test_the_triton_variants_in_the_interpreter(project):
 @pytest.mark.parametrize(
     ("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma"), (120, "mma.sync")]
 )
-def test_the_triton_variants_compile_and_fit_shared_memory(capability, instruction, monkeypatch):
-    """Each launch is turned into a compile for that GPU, with the largest tile that the menu offers there."""
-    target, gpu, built, run = GPUTarget("cuda", capability, 32), GPUS[capability], [], jit.JITFunction.run
-    active = types.SimpleNamespace(
-        get_current_device=lambda: target, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
-    monkeypatch.setattr(jit, "driver", types.SimpleNamespace(active=active))
-    monkeypatch.setattr(jit.JITFunction, "run", lambda *args, **more: built.append(run(*args, **more | {"warmup": 1})))
+def test_the_triton_variants_compile_and_fit_shared_memory(capability, instruction, compile_for):
+    """Each with the largest tile that the menu offers on that GPU."""
+    gpu, built = GPUS[capability], compile_for(capability)
     a, b = cases.inputs("cpu", 512, 512, 512, "bfloat16", "nt").values()
     # The strided kernel with Stream-K holds all that the tiled and persistent ones do.
     wanted = {menus.Family.STRIDED: "cp.async", menus.Family.TMA: "cp.async.bulk.tensor"}
@@ -174,8 +166,9 @@ def test_the_triton_variants_compile_and_fit_shared_memory(capability, instructi
             tile = menus.triton_options(family, gpu, 2)[0].tile
             plan = lay_out(512, 512, 512, tile, gpu.sms, gpu.sms * (family is menus.Family.STRIDED))
             paths._launch(family)(a, b, a.new_empty(512, 512), plan)
-            assert instruction in built[0].asm["ptx"] and mark in built[0].asm["ptx"], family
-            assert built[0].metadata.shared <= gpu.shared_per_block, family
+            kernel, *_ = built.values()
+            assert instruction in kernel.asm["ptx"] and mark in kernel.asm["ptx"], family
+            assert kernel.metadata.shared <= gpu.shared_per_block, family
 
 
 @pytest.mark.parametrize(
