@@ -44,7 +44,7 @@ def test_a_cluster_covers_every_width_that_it_accepts(itemsize):
 @pytest.mark.parametrize(("dtype", "cols"), [(torch.bfloat16, 131072), (torch.float16, 50257), (torch.float32, 262143)])
 def test_the_cluster_softmax_compiles(arch, dtype, cols):
     ptx = compiler.build(
-        cluster.SOURCE.read_text(), arch, cluster.defines(cluster.choose(cols, dtype.itemsize), dtype)
+        compiler.read(cluster.SOURCE), arch, cluster.defines(cluster.choose(cols, dtype.itemsize), dtype)
     ).ptx
     assert "st.async.shared::cluster" in ptx and "st.global.v4" in ptx
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from kernelgate.flags import paths
+
+_OWN_HEADER = re.compile(r'^#include "([\w./]+\.cuh)"$', re.MULTILINE)
 
 
 class CompileError(RuntimeError):
@@ -71,19 +74,27 @@ def build(
 
 
 def read(path: Path) -> str:
-    """A source file, with each `#include "name.cuh"` replaced by that file from beside it."""
-    text = path.read_text(encoding="utf-8")
-    return re.sub(r'^#include "(\w+\.cuh)"$', lambda line: read(path.with_name(line[1])), text, flags=re.MULTILINE)
+    """A source file, with each `#include "relative/path.cuh"` replaced by that file, the first time it is named."""
+    seen = set()
+
+    def text(file: Path) -> str:
+        if (name := os.path.normpath(file)) in seen:
+            return ""
+        seen.add(name)
+        return _OWN_HEADER.sub(lambda line: text(file.parent / line[1]), Path(name).read_text(encoding="utf-8"))
+
+    return text(path)
 
 
-def cached_cubin(source: str, arch: str, defines: Mapping[str, object]) -> bytes:
-    """Machine code for a source that includes no header, kept in the state folder where that can be written."""
-    key = hashlib.sha256(repr((source, arch, sorted(defines.items()), version(), library())).encode()).hexdigest()
+def cached_cubin(source: str, arch: str, defines: Mapping[str, object], include: Sequence[Path] = ()) -> bytes:
+    """Machine code, kept in the state folder where that can be written."""
+    toolchain = version(), library(), *map(_contents, include)
+    key = hashlib.sha256(repr((source, arch, sorted(defines.items()), *toolchain)).encode()).hexdigest()
     with contextlib.suppress(OSError, RuntimeError):
         stored = _cache_file(key).read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():  # the driver trusts the sizes inside a cubin
             return stored[32:]
-    cubin = build(source, arch, defines).cubin
+    cubin = build(source, arch, defines, include).cubin
     with contextlib.suppress(OSError, RuntimeError):
         paths.write_atomically(_cache_file(key), hashlib.sha256(cubin).digest() + cubin)
     return cubin
@@ -99,6 +110,13 @@ def library() -> str:
             if path.name.startswith("libnvrtc.so"):
                 return f"{path.name}:{path.stat().st_size}"
     return ""
+
+
+@functools.cache
+def _contents(folder: Path) -> str:
+    """Tells one release's headers from another's in the same place, without reading thousands of files."""
+    files = sorted((file, file.stat()) for file in folder.rglob("*") if file.is_file())
+    return hashlib.sha256(repr([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]).encode()).hexdigest()
 
 
 def _cache_file(key: str) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from kernelgate.cuda import compiler
+from kernelgate.cuda import compiler, headers
 
 _Attribute = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -69,7 +69,14 @@ class Kernel:
 
     @classmethod
     def from_file(cls, path: Path, name: str, device: int, defines: Mapping[str, object]) -> "Kernel":
-        return cls(compiler.cached_cubin(compiler.read(path), arch(device), defines), name, device)
+        """A source that includes one of CUDA's own headers gets the stack's. The others need only NVRTC."""
+        source = compiler.read(path)
+        include = headers.folders() if "#include <" in source else []
+        try:
+            return cls(compiler.cached_cubin(source, arch(device), defines, include), name, device)
+        except compiler.CompileError as error:
+            headers.blame_missing_wheel(error)
+            raise
 
     def launch(
         self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False

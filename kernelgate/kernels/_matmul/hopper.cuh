@@ -1,90 +1,12 @@
-// Hopper's asynchronous instructions. An address in shared memory is a 32-bit offset.
+// Hopper's matrix instructions.
 
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-struct alignas(64) TensorMap {
-  char opaque[128];
-};
-
-__device__ inline void barrier_init(u32 barrier, int count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
-}
-
-__device__ inline void barrier_expect(u32 barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-__device__ inline void barrier_arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// At the same offset in another block of the cluster.
-__device__ inline void barrier_arrive(u32 barrier, u32 block) {
-  asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
-               ::"r"(barrier), "r"(block) : "memory");
-}
-
-__device__ inline void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
-               ::"r"(barrier), "r"(parity) : "memory");
-}
-
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// One lane of the warp, always the same. Unlike a test of its number, this lets the compiler use uniform registers.
-__device__ inline bool elected() {
-  u32 chosen;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
-  return chosen;
-}
-
-__device__ inline void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void admit_later_kernels() { asm volatile("griddepcontrol.launch_dependents;"); }
-
-__device__ inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-
-// What won't be read again is the first to leave L2.
-__device__ inline u64 cache_policy(bool once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return once ? first : normal;
-}
-
-__device__ inline void load_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy) : "memory");
-}
-
-// To each block of the cluster whose bit is set.
-__device__ inline void load_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, u64 policy,
-                                unsigned short blocks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-               ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
-}
-
-__device__ inline void store_box(const TensorMap& map, int inner, int outer, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(inner), "r"(outer), "r"(from) : "memory");
-}
-
-// Until at most PENDING of this thread's stores still read shared memory.
-template <int PENDING>
-__device__ inline void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
+#include "../_cuda/asynchronous.cuh"
 
 __device__ inline void store_matrices(u32 to, const u32* four, int when) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0;"
                "@p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};}"
                ::"r"(to), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(when) : "memory");
 }
-
-__device__ inline void show_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -10,6 +10,7 @@ import torch
 
 from kernelgate.cuda import tensor_map
 from kernelgate.cuda.kernel import Arguments, Kernel
+from kernelgate.kernels import _cuda
 from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Plan, Tile
 
 SOURCE = Path(__file__).with_name("wgmma.cu")
@@ -89,7 +90,7 @@ def clusters_at_once(device: int, size: int, shared: int) -> int:
 
 @functools.cache
 def _kernel(form: Form, name: str, device: int) -> Kernel:
-    return Kernel.from_file(SOURCE, name, device, form.defines())
+    return _cuda.load(SOURCE, name, device, **form.defines())
 
 
 def _threads(tile: Tile) -> int:

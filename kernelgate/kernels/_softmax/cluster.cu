@@ -4,58 +4,10 @@
 // The host defines ELEMENT, BLOCKS, THREADS, VECTORS (16-byte loads a thread), RAGGED (rows needn't start on a
 // cache line) and RESIDENT (blocks to fit on an SM). It includes no header, so it needs nothing beyond NVRTC.
 
+#include "../_cuda/basics.cuh"
+#include "../_cuda/elements.cuh"
+
 #define INFINITY __int_as_float(0x7f800000)
-
-// An element type: how a 32-bit word turns into floats and back.
-struct Fp32 {
-  using Bits = unsigned;
-  static constexpr int PER_WORD = 1;
-  static constexpr unsigned MINUS_INFINITY = 0xff800000;
-  static __device__ void unpack(unsigned word, float* to) { to[0] = __uint_as_float(word); }
-  static __device__ unsigned pack(const float* from) { return __float_as_uint(from[0]); }
-  static __device__ unsigned larger(unsigned a, unsigned b) {
-    return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
-  }
-};
-
-struct Bf16 {
-  using Bits = unsigned short;
-  static constexpr int PER_WORD = 2;
-  static constexpr unsigned MINUS_INFINITY = 0xff80ff80;
-  static __device__ void unpack(unsigned word, float* to) {
-    to[0] = __uint_as_float(word << 16);
-    to[1] = __uint_as_float(word & 0xffff0000);
-  }
-  static __device__ unsigned pack(const float* from) {
-    unsigned word;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(from[1]), "f"(from[0]));
-    return word;
-  }
-  static __device__ unsigned larger(unsigned a, unsigned b) {
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-  }
-};
-
-struct Fp16 {
-  using Bits = unsigned short;
-  static constexpr int PER_WORD = 2;
-  static constexpr unsigned MINUS_INFINITY = 0xfc00fc00;
-  static __device__ void unpack(unsigned word, float* to) {
-    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
-        : "=f"(to[0]), "=f"(to[1])
-        : "r"(word));
-  }
-  static __device__ unsigned pack(const float* from) {
-    unsigned word;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(from[1]), "f"(from[0]));
-    return word;
-  }
-  static __device__ unsigned larger(unsigned a, unsigned b) {
-    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-  }
-};
 
 using Bits = ELEMENT::Bits;
 constexpr int PER_WORD = ELEMENT::PER_WORD;
@@ -74,18 +26,6 @@ __device__ float weight(float value, float top) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"((value - top) * 1.4426950408889634f));
   return result;
 }
-
-__device__ float warp_max(float value) {
-  for (int step = 16; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
-  return value;
-}
-
-__device__ float warp_sum(float value) {
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
-  return value;
-}
-
-__device__ unsigned shared_address(const void* local) { return __cvta_generic_to_shared(local); }
 
 __device__ unsigned in_block(unsigned rank, const void* local) {
   unsigned address;

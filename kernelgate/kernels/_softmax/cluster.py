@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from kernelgate.cuda.kernel import Kernel
+from kernelgate.kernels import _cuda
 
 SOURCE = Path(__file__).with_suffix(".cu")
-_ELEMENTS = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
 _MOST_VECTORS = 16  # 64 registers of data
 _WORKING_REGISTERS = {False: 16, True: 28}  # what a thread needs besides, without spilling; more if rows are ragged
@@ -39,12 +39,12 @@ def choose(cols: int, itemsize: int) -> Config:
 
 
 def defines(config: Config, dtype: torch.dtype) -> dict[str, object]:
-    return {"ELEMENT": _ELEMENTS[dtype], **{name.upper(): int(value) for name, value in config._asdict().items()}}
+    return {"ELEMENT": _cuda.ELEMENTS[dtype], **{name.upper(): int(value) for name, value in config._asdict().items()}}
 
 
 @functools.cache
 def _kernel(config: Config, dtype: torch.dtype, device: int) -> Kernel:
-    return Kernel.from_file(SOURCE, "softmax_cluster", device, defines(config, dtype))
+    return _cuda.load(SOURCE, "softmax_cluster", device, **defines(config, dtype))
 
 
 def launch(x: torch.Tensor, config: Config | None = None) -> torch.Tensor:
