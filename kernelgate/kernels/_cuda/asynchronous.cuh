@@ -92,3 +92,16 @@ __device__ inline void store_bulk(void* to, u32 from, int bytes, u64 policy) {
                " cp.async.bulk.commit_group;"
                ::"l"(to), "r"(from), "r"(bytes), "l"(policy) : "memory");
 }
+
+// 16 bytes, past the registers and L1. These three need only sm_80.
+__device__ inline void load_async(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most PENDING of this thread's committed groups are still on their way.
+template <int PENDING>
+__device__ inline void await_loads() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
