@@ -79,18 +79,27 @@ class Kernel:
             raise
 
     def launch(
-        self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
+        self,
+        blocks: int,
+        threads: int,
+        *args: Any,
+        cluster: int = 0,
+        shared: int = 0,
+        early: bool = False,
+        cooperative: bool = False,
     ) -> None:
         """Queue the kernel on torch's current stream for its GPU. `args` make an `Arguments`, or are one.
 
         `shared` is bytes of dynamic shared memory. An `early` kernel may start before the one ahead of it has ended,
-        and must run `griddepcontrol.wait` before it touches memory.
+        and must run `griddepcontrol.wait` before it touches memory. A `cooperative` kernel's blocks all run at once,
+        so they may wait for each other, and there can be only `blocks_at_once` of them.
         """
         if shared > self._shared_allowed:
             self._allow_shared(shared)
         arguments = args[0] if args and type(args[0]) is Arguments else Arguments(*args)
         # torch.cuda.current_stream() gives the same handle, but takes as long as the launch.
-        config = _config(blocks, threads, cluster, torch._C._cuda_getCurrentRawStream(self._device), shared, early)
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        config = _config(blocks, threads, cluster, stream, shared, early, cooperative)
         # The thread's context may be another GPU's, or none yet.
         with _STAY if int(driver.cuCtxGetCurrent()[1]) == self._context_id else self.current():
             call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
@@ -108,6 +117,12 @@ class Kernel:
         with self.current():
             attribute = _Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             call(driver.cuFuncSetAttribute, self._function, attribute, 1)
+
+    def blocks_at_once(self, threads: int) -> int:
+        """On the whole GPU, with no dynamic shared memory."""
+        with self.current():
+            each = call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._function, threads, 0)
+        return int(each * torch.cuda.get_device_properties(self._device).multi_processor_count)
 
     def clusters_at_once(self, threads: int, cluster: int, shared: int) -> int:
         """A cluster must lie within one group of SMs, so some SMs may be left over."""
@@ -146,7 +161,15 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _config(blocks: int, threads: int, cluster: int, stream: int, shared: int = 0, early: bool = False) -> Any:
+def _config(
+    blocks: int,
+    threads: int,
+    cluster: int,
+    stream: int,
+    shared: int = 0,
+    early: bool = False,
+    cooperative: bool = False,
+) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -158,6 +181,8 @@ def _config(blocks: int, threads: int, cluster: int, stream: int, shared: int = 
         attributes.append(
             launch_attribute("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed", 1)
         )
+    if cooperative:
+        attributes.append(launch_attribute("COOPERATIVE", "cooperative", 1))
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
