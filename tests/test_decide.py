@@ -119,5 +119,45 @@ def test_a_newcomer_must_beat_the_current_choice_itself():
     assert decision(timings + won("b", "small", 1.05, rival="a"), current={"S": "a"}).rankings["S"][0] == "b"
 
 
+def test_two_processes_that_lose_to_the_launch_cost_settle_it():
+    found = decision(timed("a", "small", 2, 2, eager=0.9))
+    assert "with the launch cost" in found.reasons["S"]["a"]
+    assert not [of for of in found.timings_wanted if (of.variant, of.case) == ("a", "small")]
+
+
+def ladder(timings, current=None, declined=()):
+    op = OP.model_copy(update={"variants": [VariantInfo(name=name) for name in "abcd"]})
+    checks = [
+        Check(name, case, Status.DECLINED if (name, case) in declined else Status.RIGHT, bucket)
+        for name in "abcd"
+        for case, bucket in BUCKETS.items()
+    ]
+    return decide(op, Evidence(frozenset(), tuple(checks), tuple(timings)), current or {})
+
+
+def still_timed(found, case="small"):
+    return "".join(of.variant for of in found.timings_wanted if of.case == case)
+
+
+FIRST = {"a": timed("a", "small", 2), "b": timed("b", "small", 4), "c": timed("c", "small", 3)}
+
+
+def test_only_the_two_fastest_are_timed_again_but_each_is_timed_once():
+    found = ladder(itertools.chain(*FIRST.values()))
+    assert still_timed(found) == "bcd"
+    assert found.reasons["S"]["a"] == "not timed further, since b and c are ahead of it"
+
+
+def test_the_next_in_line_is_timed_when_a_finalist_loses_or_may_lose_to_its_launch_cost():
+    assert still_timed(ladder(itertools.chain(*FIRST.values(), timed("b", "small", 1.0)))) == "acd"
+    assert still_timed(ladder([*FIRST["a"], *timed("b", "small", 4, eager=0.9), *FIRST["c"]])) == "acd"
+
+
+def test_the_current_choice_and_one_that_takes_a_case_of_its_own_are_timed_to_the_end():
+    assert still_timed(ladder(itertools.chain(*FIRST.values()), current={"S": "a"})) == "abcd"
+    timings = [*timed("a", "large", 2), *timed("a", "odd", 2), *timed("b", "large", 4), *timed("c", "large", 3)]
+    assert still_timed(ladder(timings, declined={("b", "odd"), ("c", "odd")}), "odd") == "ad"
+
+
 def test_a_lost_feature_takes_its_variant_off():
     assert decision(won("b", "small", 3), current={"S": "b"}, on=()).rankings == {}

@@ -11,6 +11,7 @@ import pytest
 from kernelgate.service.errors import Unfinished
 from kernelgate.service.executors import Job, side_by_side
 from kernelgate.service.executors.local import LocalExecutor
+from kernelgate.service.records import Result
 
 
 @pytest.fixture
@@ -100,6 +101,28 @@ def test_untimed_groups_run_side_by_side_and_what_found_no_memory_is_asked_again
     statuses = [(task["module"], result.status) for task, result in answers]
     assert sorted(statuses) == [("a0", "done"), ("a1", "crashed"), ("b0", "done"), ("c0", "done"), ("c1", "done")]
     assert statuses[-1][0] == "c0"
+
+
+def test_an_idle_process_takes_half_of_a_long_group(run_together):
+    answers = run_together(a=["leave('a'); wait('last')", "", "", "", "leave('last')"], b=["wait('a')"])
+    assert sorted(task["module"] for task, result in answers if result.status == "done") == [
+        "a0",
+        "a1",
+        "a2",
+        "a3",
+        "a4",
+        "b0",
+    ]
+
+
+def test_a_task_marked_alone_waits_for_the_others():
+    def in_turn(tasks):
+        for task in tasks:
+            yield task, Result(status="done")
+
+    tasks = [{"name": "shy", "alone": True}, *({"name": number} for number in range(9))]
+    names = [task["name"] for task, _ in side_by_side.run(in_turn, lambda: None, tasks, 3)]
+    assert (sorted(names[:-1]), names[-1]) == (list(range(9)), "shy")
 
 
 def test_giving_up_on_groups_that_run_side_by_side_stops_them_all(run_together, project):

@@ -17,6 +17,8 @@ PROCESSES = 3
 RERUN_MARGIN = 1.01
 # A recorded call may hang the baseline or fill the GPU every time, and each check would wait for it.
 RECORDED_TRIES = 3
+# A winner and its fallback. The rest of a long ladder is timed in one process, unless one of these drops out.
+FINALISTS = 2
 
 
 class Standing(Enum):
@@ -29,6 +31,7 @@ class Verdict(NamedTuple):
     standing: Standing
     why: str
     speedup: float = 1.0
+    wanted: tuple[Comparison, ...] = ()  # what is still open
 
 
 @dataclass
@@ -51,7 +54,7 @@ def judge(processes: Sequence[Pairing], purpose: Purpose = Purpose.TRIAL) -> Ver
         return Verdict(Standing.LOST, f"{worst:.3f}×, and {margin}× is needed")
     if processes and (low := min(run.low for run in processes)) <= 1:
         return Verdict(Standing.LOST, f"a gain within the noise (the interval reaches down to {low:.3f}×)")
-    if len(processes) < needed:
+    if len(processes) < needed and sum(run.eager_speedup < 1 for run in processes) <= needed // 2:
         return Verdict(Standing.OPEN, f"timed in {len(processes)} of {needed} processes")
     speedup, eager = median(run.speedup for run in processes), median(run.eager_speedup for run in processes)
     if eager < 1:
@@ -119,12 +122,16 @@ class _Contest:
 
     def settle(self, incumbent: str | None) -> None:
         reasons = self.decision.reasons[self.bucket] = {}
+        verdicts = {name: self._taken_back(name) or self._match(Purpose.TRIAL, name, BASELINE) for name in self.cases}
         speedups = {}
-        for variant in self.cases:
-            verdict = self._taken_back(variant) or self._match(Purpose.TRIAL, variant, BASELINE)
+        for variant, verdict in verdicts.items():
             reasons[variant] = verdict.why
             if verdict.standing == Standing.WON:
                 speedups[variant] = verdict.speedup
+            elif verdict.wanted and variant != incumbent and (ahead := self._ahead_of(variant, verdicts)):
+                reasons[variant] = f"not timed further, since {' and '.join(ahead)} are ahead of it"
+            else:
+                self.decision.timings_wanted += verdict.wanted
         qualified = sorted(speedups, key=lambda variant: -speedups[variant])
         choice = incumbent if incumbent in qualified else BASELINE
 
@@ -132,9 +139,11 @@ class _Contest:
             duel = self._match(Purpose.TRIAL, leader, choice)
             if duel.standing != Standing.WON:
                 reasons[leader] = duel.why
-            elif self._match(Purpose.RERUN, leader, choice).standing == Standing.WON:
+                self.decision.timings_wanted += duel.wanted
+            elif (rerun := self._match(Purpose.RERUN, leader, choice)).standing == Standing.WON:
                 choice = leader
             else:
+                self.decision.timings_wanted += rerun.wanted
                 reasons[leader] += "; not yet rerun through the public function"
                 self.decision.proposed[self.bucket] = qualified
         if choice != BASELINE:
@@ -149,11 +158,29 @@ class _Contest:
             return Verdict(Standing.LOST, f"it shares no case with {rival}")
         for standing in (Standing.LOST, Standing.OPEN):
             if found := [of for of, verdict in verdicts.items() if verdict.standing == standing]:
-                if standing == Standing.OPEN:
-                    self.decision.timings_wanted += found
-                return Verdict(standing, f"against {rival} on {found[0].case}: {verdicts[found[0]].why}")
+                why = f"against {rival} on {found[0].case}: {verdicts[found[0]].why}"
+                return Verdict(standing, why, wanted=tuple(found) if standing == Standing.OPEN else ())
         speedup = geometric_mean(verdict.speedup for verdict in verdicts.values())
         return Verdict(Standing.WON, f"{speedup:.2f}× {rival}, over {PROCESSES} fresh processes", speedup)
+
+    def _ahead_of(self, variant: str, verdicts: Mapping[str, Verdict]) -> list[str]:
+        """The finalists, if this variant isn't among them. Only those count that take all the cases that it takes."""
+        cases = self.cases[variant]
+        if not all(self.timings.get(Comparison(Purpose.TRIAL, variant, BASELINE, case)) for case in cases):
+            return []
+        bests = {
+            name: self._best(name, cases)
+            for name, verdict in verdicts.items()
+            if verdict.standing != Standing.LOST and set(cases) <= set(self.cases[name])
+        }
+        finalists = sorted(bests, key=lambda name: -bests[name])[:FINALISTS]
+        return [] if variant in finalists or not bests[finalists[-1]] else finalists
+
+    def _best(self, variant: str, cases: Sequence[str]) -> float:
+        """More evidence can only raise it, so a finalist stays one. A run lost to the launch cost doesn't count."""
+        runs = [self.timings.get(Comparison(Purpose.TRIAL, variant, BASELINE, case), []) for case in cases]
+        bests = [max((run.speedup for run in each if run.eager_speedup >= 1), default=0.0) for each in runs]
+        return geometric_mean(bests) if all(bests) else 0.0
 
     def _taken_back(self, variant: str) -> Verdict | None:
         for of, processes in self.timings.items():

@@ -13,6 +13,9 @@ from kernelgate.service.store.flags import Flag
 from kernelgate.service.target import Target
 from kernelgate.status import Status
 
+# These go by latencies, or by which work overlaps. A user's own probe may, too.
+_EASILY_DISTURBED = ("allocator.", "graphs.", "memory.")
+
 
 def probe(session: Session, names: Sequence[str]) -> list[Entry]:
     """The `probe` command: ask again, whatever is known."""
@@ -39,12 +42,15 @@ def unanswered(target: Target, features: Sequence[FeatureInfo]) -> list[FeatureI
 def run(target: Target, features: Sequence[FeatureInfo]) -> Iterator[tuple[Task, Result]]:
     keys = {"symbol", "compile", "run", "needs_probe"}
     tasks = [{"kind": "probe", "feature": feature.name, **feature.model_dump(include=keys)} for feature in features]
-    return target.run("Probing features", tasks, probing=True, all_gpus=True)
+    for task, feature in zip(tasks, features, strict=True):
+        task["alone"] = bool(feature.run) or feature.name.startswith(_EASILY_DISTURBED)
+    return target.run("Probing features", tasks, probing=True, all_gpus=True, untimed=True)
 
 
 def ask(target: Target, features: Sequence[FeatureInfo]) -> list[Entry]:
     """Probe, and keep the answers."""
     by_name, report, answers = {feature.name: feature for feature in features}, target.report, []
+    known = len(report.probes)
     for task, result in run(target, features):
         feature = by_name[task["feature"]]
         before = target.evidence.probe(feature)
@@ -62,7 +68,9 @@ def ask(target: Target, features: Sequence[FeatureInfo]) -> list[Entry]:
         target.evidence.add_probe(target.session.run_id, feature, result)
         if before is None or result.status not in (before.status, Status.UNKNOWN):
             report.probes.append(entry)
-    return answers
+    places = {name: place for place, name in enumerate(by_name)}  # they may have run side by side
+    report.probes[known:] = sorted(report.probes[known:], key=lambda entry: places[entry["feature"]])
+    return sorted(answers, key=lambda entry: places[entry["feature"]])
 
 
 def flip(target: Target, features: Sequence[FeatureInfo]) -> None:

@@ -20,6 +20,7 @@ class Result(BaseModel, extra="allow"):
     faulty: bool = False  # unknown because of a mistake in the op's definition, which trying again won't mend
     refused: bool = False  # unknown because something else was loaded in a candidate's place
     astray: bool = False  # declined because a recorded call, once rebuilt, fell in another bucket
+    redirected: bool = False  # torch has pointed Triton at its own ptxas, for the rest of that process's life
 
 
 class StackInfo(BaseModel):

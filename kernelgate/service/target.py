@@ -40,12 +40,22 @@ class Target:
     def flags(self) -> FlagStore:
         return FlagStore(self.session.db, self.stack.id)
 
-    def run(self, stage: str, tasks: Sequence[Task], **job: Any) -> Iterator[tuple[Task, Result]]:
-        """`job` holds more of a Job's fields."""
+    def run(
+        self, stage: str, tasks: Sequence[Task], *, moot: Callable[[Task], bool] | None = None, **job: Any
+    ) -> Iterator[tuple[Task, Result]]:
+        """`moot` is asked when a task's turn comes, and may pass it over. `job` holds more of a Job's fields."""
         progress = self.session.progress
+
+        def pending() -> Iterator[Task]:
+            for task in tasks:
+                if moot and moot(task):
+                    progress.advance()
+                else:
+                    yield task
+
         if tasks:
             progress.begin(f"{stage} ({self.runtime.label})" if self.runtime.label else stage, len(tasks))
-            for answer in self._run(tasks, **job):
+            for answer in self._run(pending(), **job):
                 progress.advance()
                 yield answer
 

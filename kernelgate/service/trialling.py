@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from kernelgate.flags import call_text
 from kernelgate.service import recorded
@@ -97,16 +98,25 @@ class Trials:
             | dataclasses.asdict(of)
             for name, of in wanted
         ]
-        found = []
-        for task, result in self.target.run(stage, tasks, modules=self.target.modules, flags=self.flags(staged)):
+        found, lost = [], set()
+        buckets = {name: self._buckets(name) for name in dict(wanted)}
+
+        def match(task: Task) -> tuple[object, ...]:
+            return task["op"], task["variant"], task["rival"], buckets[task["op"]][task["case"]]
+
+        job: dict[str, Any] = {"modules": self.target.modules, "flags": self.flags(staged)}
+        for task, result in self.target.run(stage, tasks, moot=lambda task: match(task) in lost, **job):
             op, of = self.ops[task["op"]], Comparison(task["purpose"], task["variant"], task["rival"], task["case"])
             if result.status == Status.UNKNOWN:
                 self._unanswerable.add((op.name, of))
             if of.purpose == Purpose.RERUN and result.status == Status.DONE:  # first, to be committed with its timing
-                self._record_rerun(op, of, summarise(result.details["blocks"], result.details["eager_blocks"]))
+                pairing = summarise(result.details["blocks"], result.details["eager_blocks"])
+                self._record_rerun(op, of, buckets[op.name][of.case], pairing)
             timing = self.target.evidence.add_timing(self.target.session.run_id, op, of, result)
             if of.purpose == Purpose.TRIAL or not timing.pairing:
                 self._note(op, of.variant, of.case, "time", result, timing.pairing.speedup if timing.pairing else None)
+            if of.purpose == Purpose.TRIAL and timing.pairing and judge([timing.pairing]).standing == Standing.LOST:
+                lost.add(match(task))  # one case loses the bucket, so its others needn't be timed
             found.append((op, timing, result))
         return found
 
@@ -119,7 +129,7 @@ class Trials:
     def _under_each_ptxas(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Result]]:
         """torch may bring a ptxas, and point Triton at it on the first torch.compile. A program can get either."""
         target, again = self.target, []
-        job = {"modules": target.modules, "flags": self.flags(), "untimed": True}
+        job: dict[str, Any] = {"modules": target.modules, "flags": self.flags(), "untimed": True}
         ptxas = target.libraries.get("other_ptxas")
         for task, result in target.run("Checking variants", tasks, **job):
             if ptxas and any(kernel["toolchain"] == "triton" for kernel in result.details.get("kernels", [])):
@@ -154,11 +164,13 @@ class Trials:
             about = {"stack": self.target.stack.id, "op": op.name, "variant": variant, "case": case, "kind": kind}
             self._report.trials.append(about | {"status": result.status, "reason": result.reason, "speedup": speedup})
 
-    def _record_rerun(self, op: OpInfo, of: Comparison, pairing: Pairing) -> None:
+    def _buckets(self, name: str) -> dict[str, str]:
+        return {
+            check.case: check.bucket for check in self.target.evidence.of(self.ops[name], []).checks if check.bucket
+        }
+
+    def _record_rerun(self, op: OpInfo, of: Comparison, bucket: str, pairing: Pairing) -> None:
         target = self.target
-        bucket = next(
-            check.bucket for check in target.evidence.of(op, []).checks if check.case == of.case and check.bucket
-        )
         verdict = judge([pairing], Purpose.RERUN)
         self._report.benchmarks.append(
             {"stack": target.stack.id, "op": op.name, "case": of.case, "bucket": bucket, "variant": of.variant}

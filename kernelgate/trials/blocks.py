@@ -24,9 +24,11 @@ def measure(time_each: Callable[[str], Sequence[float]], count: int, rng: random
     ]
 
 
-def measure_until_plain(time_each: Callable[[str], Sequence[float]], count: int, rng: random.Random) -> list[Block]:
+def measure_until_plain(
+    time_each: Callable[[str], Sequence[float]], count: int, rng: random.Random, fewest: int = FEWEST_BLOCKS
+) -> list[Block]:
     """As `measure`, but the fewest blocks do if one side is far ahead in every one of them."""
-    found = measure(time_each, min(count, FEWEST_BLOCKS), rng)
+    found = measure(time_each, min(count, fewest), rng)
     ratios = [_total(block, "A") / max(_total(block, "B"), 1e-3) for block in found]
     if count <= len(found) or min(ratios) > _PLAIN or max(ratios) < 1 / _PLAIN:
         return found

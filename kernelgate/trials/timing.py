@@ -22,7 +22,11 @@ Restore = Callable[[], None] | None  # puts back what a call wrote to its inputs
 
 _BUDGET = 2.0  # seconds of samples, beyond which a slow op gets fewer blocks
 _WINDOW, _WARM_AT_LEAST, _WARM_AT_MOST = 0.025, 0.1, 2.0  # seconds
+_STAYS_WARM, _WARM_WINDOW = 0.1, 0.01  # seconds: a GPU that was timed this lately hasn't lowered its clocks
+_FEWEST_EAGER_BLOCKS = 4  # they give a median, and no interval
 _LAUNCHES_PER_READING = 32
+
+_busy_until: dict[torch.device, float] = {}
 
 
 def compare(
@@ -51,7 +55,8 @@ def compare(
             functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore), count, rng
         )
         wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds), restore=restore)
-        eager = blocks.measure(wall, blocks.FEWEST_BLOCKS, rng)
+        eager = blocks.measure_until_plain(wall, blocks.FEWEST_BLOCKS, rng, _FEWEST_EAGER_BLOCKS)
+        _busy_until[device] = time.perf_counter()
     finally:
         gc.enable()
     if reasons := UNSTEADY & {reason for reading in clocks for reason in reading["throttled"]}:
@@ -108,7 +113,7 @@ def restorer(op: Op[..., Any], call: Call) -> Restore:
 
 def _calls_in_a_row(seconds: float) -> int:
     """Several, as in a program: a launch hides behind the kernel before it if that is long enough."""
-    return 1 if seconds > 5e-3 else max(8, math.ceil(1e-3 / seconds))
+    return 1 if seconds > 5e-3 else max(min(8, math.ceil(3e-3 / seconds)), math.ceil(1e-3 / seconds))
 
 
 def _warm_up(sides: Sides, device: torch.device) -> tuple[float, bool]:
@@ -116,12 +121,13 @@ def _warm_up(sides: Sides, device: torch.device) -> tuple[float, bool]:
     _wall_times(sides, device, 1, "AB")  # compiles
     pace = max(sum(_wall_times(sides, device, 1, "AB")) / 2e6, 1e-7)
     start = time.perf_counter()
-    windows = 0
+    is_warm = start - _busy_until.get(device, -math.inf) < _STAYS_WARM
+    windows, window, at_least = 0, *((_WARM_WINDOW, _WARM_WINDOW) if is_warm else (_WINDOW, _WARM_AT_LEAST))
     while True:
         previous, windows = pace, windows + 1
-        pace = sum(_wall_times(sides, device, math.ceil(_WINDOW / 2 / pace), "AB")) / 2e6
+        pace = sum(_wall_times(sides, device, math.ceil(window / 2 / pace), "AB")) / 2e6
         elapsed, steady = time.perf_counter() - start, abs(pace / previous - 1) < 0.02
-        if (elapsed > _WARM_AT_MOST and windows >= 3) or (steady and elapsed > _WARM_AT_LEAST):
+        if (elapsed > _WARM_AT_MOST and windows >= 3) or (steady and elapsed > at_least and windows >= 2):
             return pace, steady
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import random
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,8 @@ from kernelgate.trials import blocks
 from kernelgate.worker import catalogue
 from kernelgate.worker.context import Context, Json
 
+_PTXAS = os.environ.get("TRITON_PTXAS_PATH")  # as the job set it
+
 
 def check(context: Context, task: Json) -> Json:
     torch = support.need("torch", "torch")
@@ -20,8 +23,10 @@ def check(context: Context, task: Json) -> Json:
     op, device = lookup.registry[task["op"]], torch.device(context.device)
     if isinstance(case := catalogue.case(op, task["case"]), str):
         limits = {"bucket": task.get("bucket"), "seconds": task.get("seconds", math.inf)}
-        return recorded.check(op, task["variant"], case, device, context.blame, **limits)
-    return correctness.check(op, task["variant"], case, device, context.blame)
+        found = recorded.check(op, task["variant"], case, device, context.blame, **limits)
+    else:
+        found = correctness.check(op, task["variant"], case, device, context.blame)
+    return found | {"redirected": os.environ.get("TRITON_PTXAS_PATH") != _PTXAS}
 
 
 def time(context: Context, task: Json) -> Json:

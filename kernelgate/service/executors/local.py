@@ -63,7 +63,9 @@ class LocalExecutor:
                     if not alive:
                         child.stop()  # a hung kernel shouldn't hold the GPU while the caller works
                     yield task, result
-                    task = next(pending, None)
+                    last, task = task, next(pending, None)
+                    if result.redirected and task and task.get("group") != last.get("group"):
+                        break  # or the next variant would never be checked under Triton's own ptxas
 
     @contextlib.contextmanager
     def _start(self, job: Job, started: Callable[["_Child"], None]) -> Iterator["_Child"]:

@@ -1,8 +1,8 @@
-"""One job's tasks in several processes at once. Checking variants is mostly compiling, which takes one core each."""
+"""One job's tasks in several processes at once. Probing and checking are mostly compiling, on one core each."""
 
-import contextlib
 import os
 import queue
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,8 +13,9 @@ from kernelgate.status import FAILURES, Status
 
 Answers = Generator[tuple[Task, Result], None, None]
 
-_MOST = 8
-_CORES_EACH, _GPU_BYTES_EACH = 2, 10 << 30
+_MOST = 12
+_CORES_EACH, _GPU_BYTES_EACH = 4 / 3, 6 << 30
+_WORTH_SHARING = 4  # tasks left in a group; with fewer, a second process would mostly repeat the first one's compiles
 
 
 def room(gpu: str | None) -> int:
@@ -27,36 +28,36 @@ def room(gpu: str | None) -> int:
     try:
         pynvml.nvmlInit()
         try:
-            free = int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)).free)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+            if pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT:  # it takes one process
+                return 1
+            free = int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return 1
-    return max(1, min(_MOST, len(os.sched_getaffinity(0)) // _CORES_EACH, free // _GPU_BYTES_EACH))
+    return max(1, min(_MOST, int(len(os.sched_getaffinity(0)) / _CORES_EACH), free // _GPU_BYTES_EACH))
 
 
 def run(
     in_turn: Callable[[Iterable[Task]], Answers], interrupt: Callable[[], None], tasks: Iterable[Task], count: int
 ) -> Answers:
-    """A group stays in one process. What goes unanswered, as for want of memory, is asked again with the GPU alone.
+    """A group stays in one process, until another has nothing left to do and takes half of what remains of it.
+
+    A task marked `alone` waits until it has the GPU to itself. So does one that went unanswered, as for want of memory.
 
     `in_turn` runs tasks one after another, and `interrupt` ends every process that it has started.
     """
-    grouped: dict[object, list[Task]] = defaultdict(list)
-    for task in tasks:
-        grouped[task.get("group")].append(task)
-    groups, count = deque(grouped.values()), min(count, len(grouped))
+    tasks = list(tasks)
+    again, board = [task for task in tasks if task.get("alone")], _Board(t for t in tasks if not t.get("alone"))
+    count = min(count, len(board.waiting))
     answers: queue.SimpleQueue[tuple[Task, Result] | BaseException | None] = queue.SimpleQueue()
-    again, failed, stopping = [], set(), False
-
-    def share() -> Iterator[Task]:
-        with contextlib.suppress(IndexError):
-            while True:
-                yield from (task for task in groups.popleft() if not stopping)
 
     def work() -> None:
         try:
-            for answer in in_turn(share()):
+            for answer in in_turn(board.share()):
+                if answer[1].status in FAILURES and "group" in answer[0]:
+                    board.failed.add(answer[0]["group"])
                 answers.put(answer)
             answers.put(None)
         except BaseException as error:
@@ -73,11 +74,43 @@ def run(
                 elif answer[1].status == Status.UNKNOWN and not answer[1].refused:
                     again.append(answer[0])
                 else:
-                    if answer[1].status in FAILURES and "group" in answer[0]:
-                        failed.add(answer[0]["group"])
                     yield answer
         finally:
-            stopping = True
+            board.closed = True
             while count and wait(workers, timeout=0.05).not_done:  # a process may be starting at this moment
                 interrupt()
-    yield from in_turn(task for task in again if task.get("group") not in failed)
+    yield from in_turn(task for task in again if task.get("group") not in board.failed)
+
+
+class _Board:
+    """The tasks that no process has started."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        grouped: dict[object, deque[Task]] = defaultdict(deque)
+        for task in tasks:
+            grouped[task.get("group", id(task))].append(task)
+        self.waiting, self.closed = deque(grouped.values()), False
+        self.failed: set[object] = set()
+        self._begun: list[deque[Task]] = []
+        self._lock = threading.Lock()
+
+    def share(self) -> Iterator[Task]:
+        """One process's."""
+        own: deque[Task] = deque()
+        while not self.closed:
+            with self._lock:
+                if not (own := own or self._take()):
+                    return
+                task = own.popleft()
+            if task.get("group") not in self.failed:
+                yield task
+
+    def _take(self) -> deque[Task]:
+        if self.waiting:
+            taken = self.waiting.popleft()
+        else:
+            taken, longest = deque(), max(self._begun, key=len)
+            if len(longest) >= _WORTH_SHARING:
+                taken.extendleft(longest.pop() for _ in range(len(longest) // 2))
+        self._begun.append(taken)
+        return taken
