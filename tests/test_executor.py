@@ -105,14 +105,7 @@ def test_untimed_groups_run_side_by_side_and_what_found_no_memory_is_asked_again
 
 def test_an_idle_process_takes_half_of_a_long_group(run_together):
     answers = run_together(a=["leave('a'); wait('last')", "", "", "", "leave('last')"], b=["wait('a')"])
-    assert sorted(task["module"] for task, result in answers if result.status == "done") == [
-        "a0",
-        "a1",
-        "a2",
-        "a3",
-        "a4",
-        "b0",
-    ]
+    assert [result.status for _, result in answers] == ["done"] * 6
 
 
 def test_a_task_marked_alone_waits_for_the_others():
