@@ -67,6 +67,15 @@ def assert_all_end(folder):
     until(lambda: not processes_in(folder), seconds=30)
 
 
+def fill(disk):
+    ballast = disk / "ballast"
+    with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as stream:
+        for _ in range(1 + (DISK_BYTES >> 20)):
+            stream.write(bytes(1 << 20))
+    assert shutil.disk_usage(ballast).free == 0
+    return ballast
+
+
 class Ended(NamedTuple):
     code: int
     output: str
@@ -100,6 +109,10 @@ class Nursery:
         place = {"folder": project.folder, "environment": project.environment, "output": output.name}
         self._outputs[pid := self.ask("start", args=args, **place, **options)] = output
         return pid
+
+    def output(self, pid):
+        """What a command has printed so far."""
+        return Path(self._outputs[pid].name).read_text()
 
     def wait(self, pid):
         with self._outputs.pop(pid) as output:
@@ -168,12 +181,7 @@ class User(Project):
 
     def fill(self, disk):
         """Gives the file that takes up the room."""
-        ballast = self.nursery.seen(disk) / "ballast"
-        with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as stream:
-            for _ in range(1 + (DISK_BYTES >> 20)):
-                stream.write(bytes(1 << 20))
-        assert shutil.disk_usage(ballast).free == 0
-        return ballast
+        return fill(self.nursery.seen(disk))
 
     def published(self):
         [path] = self.nursery.seen(self.home).glob("flags/*.json")

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import sys
 
+import httpx
 import pytest
-from faulty import NEW, OLD, Nursery, User, assert_all_end, processes_in
+from faulty import DISK_BYTES, NEW, OLD, Nursery, User, assert_all_end, fill, processes_in
 from lab import BARE_TORCH
 from serving import ended, serving, stored, until
 
@@ -41,6 +43,10 @@ UNTIDY = """
             subprocess.Popen(["yes"])
             pathlib.Path("began").touch()
             time.sleep(600)
+
+    def waits(device):
+        while not os.path.exists("go on"):
+            time.sleep(0.05)
 
     def forks(device):
         if pid := os.fork():
@@ -180,17 +186,17 @@ def test_a_variant_that_cannot_compile_on_a_full_disk_is_not_blamed(user, small_
 
 
 @contextlib.contextmanager
-def read_only_mount(user):
-    user.nursery.mount("-o", "remount,bind,ro", user.home)
+def read_only_mount(nursery, home):
+    nursery.mount("-o", "remount,bind,ro", home)
     try:
         yield
     finally:
-        user.nursery.mount("-o", "remount,bind,rw", user.home)
+        nursery.mount("-o", "remount,bind,rw", home)
 
 
 @contextlib.contextmanager
-def no_right_to_write(user):
-    home = user.nursery.seen(user.home)
+def no_right_to_write(nursery, home):
+    home = nursery.seen(home)
     modes = {path: path.stat().st_mode for path in (home, *home.rglob("*"))}
     try:
         for path, mode in modes.items():
@@ -205,7 +211,7 @@ def no_right_to_write(user):
 def test_a_read_only_state_folder_can_be_read_and_refuses_changes(user, closed, request):
     if closed is read_only_mount:
         request.getfixturevalue("small_disks")
-    with closed(user):
+    with closed(user.nursery, user.home):
         assert_gave_up(user.attempt("check", powerless=True), str(user.home))
         assert_gave_up(user.attempt("flags", "pin", "op", "baseline", "--why", "no", powerless=True), "nothing changed")
         for reading in (["explain", "op"], ["flags", "export"]):
@@ -235,6 +241,47 @@ def test_two_checks_and_a_service_at_once_do_the_work_once(untidy, nursery):
     assert_all_end(untidy.folder)
     for table, column in (("probes", "name"), ("flips", "flag")):
         assert sorted(row[column] for row in stored(untidy.home, f"SELECT * FROM {table}")) == ["forks", "returns"]
+
+
+def test_a_service_answers_from_a_read_only_or_full_disk_and_goes_on_once_it_can_write(untidy, nursery):
+    def assert_reads_and_refuses_changes():
+        assert client.post("/ofrep/v1/evaluate/flags/forks").json().get("value") is True
+        assert [client.get(path).status_code for path in ("/", "/healthz", "/metrics", "/api/v1/export")] == [200] * 4
+        for path, body in (("flags/forks/pin", {"value": False}), ("runs", {"command": "poll"})):
+            reply = client.post(f"/api/v1/{path}", json=body | {"who": "me", "why": "a test"})
+            assert reply.status_code == 503, reply.text
+
+    def runs():
+        return client.get("/api/v1/runs").json()["items"]
+
+    if not nursery.can_mount:
+        pytest.skip("unshare can't give the test a file system of its own")
+    untidy.home.mkdir()
+    nursery.mount("-t", "tmpfs", "-o", f"size={DISK_BYTES}", "tmpfs", untidy.home)
+    watch(untidy, "forks")
+    assert nursery.run(untidy, "check", "--offline").code == 0
+    watch(untidy, "forks", "waits")
+    with read_only_mount(nursery, untidy.home):
+        pid = nursery.start(untidy, "serve", "--port", "0", "--offline")
+        url = until(lambda: re.search(r"Listening on (\S+)\s|kernelgate: ", nursery.output(pid)), seconds=60)[1]
+        assert url, nursery.output(pid)
+        client = httpx.Client(base_url=url, trust_env=False, timeout=60)
+        until(lambda: client.get("/api/v1/service").json()["stacks"], seconds=60)
+        assert_reads_and_refuses_changes()
+
+    until(lambda: runs()[0]["status"] == "running" and "Probing" in str(runs()[0]["progress"]), seconds=60)
+    ballast = fill(nursery.seen(untidy.home))
+    (untidy.folder / "go on").touch()
+    until(lambda: "disk is full" in nursery.output(pid) and processes_in(untidy.folder) == [pid], seconds=60)
+    assert_reads_and_refuses_changes()
+
+    ballast.unlink()
+    until(lambda: [run["status"] for run in runs()] == ["done", "interrupted", "done"], seconds=60)
+    assert client.post("/ofrep/v1/evaluate/flags/waits").json()["value"] is True
+    client.close()
+    os.kill(pid, signal.SIGTERM)
+    code, output = nursery.wait(pid)
+    assert code == 0 and "Traceback" not in output and len(output.splitlines()) < 10, output
 
 
 def test_unruly_children_leave_nothing_behind_and_spoil_no_other_answer(untidy, nursery):

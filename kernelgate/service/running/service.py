@@ -11,7 +11,7 @@ from pathlib import Path
 from sqlalchemy import select
 
 from kernelgate.flags import paths
-from kernelgate.service import export, interpreter
+from kernelgate.service import export, interpreter, scratch
 from kernelgate.service.errors import Conflict, KernelgateError
 from kernelgate.service.report import Progress
 from kernelgate.service.running import requests, runner, runs, schedules
@@ -42,9 +42,12 @@ class Service:
         self._watchlist, self._stack, self._clock = WatchlistWatch(watchlist), StackWatch(), ClockWatch()
         if self.options.python is not None:
             interpreter.choose(self.options.python, self.loaded)  # unlike the watchlist, it can't be mended later
-        self._engine = database.open_engine(self.home)
-        self._scratch = self.home / "scratch"
-        self._scratch.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as held:
+            self._engine = database.open_engine(self.home)
+            held.callback(self._engine.dispose)
+            # Not in the state folder, which may be full or read-only, and must still be answered for.
+            self._scratch = held.enter_context(scratch.folder())
+            self._held = held.pop_all()
         self._lead: locks.Lock | None = None
         self._mirror = Mirror(self.home)
         self._stopping, self._queued = threading.Event(), threading.Event()
@@ -134,7 +137,7 @@ class Service:
 
     def close(self) -> None:
         self.stop()
-        self._engine.dispose()
+        self._held.close()
 
     def _try_to_lead(self) -> None:
         if self._lead and not self._lead.held:
@@ -167,7 +170,7 @@ class Service:
 
     def _tick(self) -> None:
         self._guarded(self._watchlist.look)
-        self._try_to_lead()
+        self._guarded(self._try_to_lead)
         with self.session() as session:
             self._stack.look(session)
             if self.leads and not self._stopping.is_set():
@@ -213,7 +216,7 @@ class Service:
             result = chore()
         except Exception as error:
             if self._faults.get(name) != repr(error):
-                foreseen = isinstance(error, KernelgateError)
+                foreseen = isinstance(error, KernelgateError | OSError)
                 _log.error("%s failed, and will be tried again: %s", name, error, exc_info=not foreseen)
             self._faults[name] = repr(error)
             return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, event, inspect
+from sqlalchemy import URL, Connection, Engine, ExceptionContext, QueuePool, create_engine, event, inspect
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
@@ -119,12 +119,19 @@ def _sqlite(address: str | URL) -> Engine:
     except (ArgumentError, ImportError, ValueError):
         raise BadInput(f"KERNELGATE_DATABASE_URL can't be used: write it as {_FORMS}") from None
     event.listen(engine, "connect", _configure_sqlite)
+    event.listen(engine, "handle_error", _reopen_if_read_only)
     return engine
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA busy_timeout = 30000")
+
+
+def _reopen_if_read_only(context: ExceptionContext) -> None:
+    """A connection that was opened while the disk was read-only stays so for good."""
+    if getattr(context.original_exception, "sqlite_errorname", None) == "SQLITE_READONLY":
+        context.is_disconnect = True
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from kernelgate.service.running.service import Service
 from kernelgate.service.web import api, errors, feed, metrics, ofrep, pages, safety
 
 _STATUSES = {NotFound: 404, Conflict: 409, BadInput: 400, KernelgateError: 503}
+_FORESEEN = (KernelgateError, HTTPException, RequestValidationError, exc.DBAPIError, exc.TimeoutError, OSError)
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +46,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.mount("/static", StaticFiles(directory=Path(pages.__file__).with_name("static")), "static")
     app.add_middleware(safety.Guard, token=token)
     app.add_middleware(metrics.Timed, registry=app.state.registry)
-    for kind in (KernelgateError, HTTPException, RequestValidationError, exc.DBAPIError, exc.TimeoutError, Exception):
+    for kind in (*_FORESEEN, Exception):
         app.add_exception_handler(kind, _reply_to)
     return app
 
@@ -70,6 +71,9 @@ async def _reply_to(request: Request, error: Exception) -> Response:
     elif isinstance(error, exc.SQLAlchemyError):
         _log.error("The database can't be used: %s", getattr(error, "orig", error))
         status, message = 503, "the database can't be used; the service's log has the cause"
+    elif isinstance(error, OSError):
+        _log.error("A file can't be used: %s", error)
+        status, message = 503, "one of the service's files can't be used; its log has the cause"
     if errors.is_page(request.scope["path"]):
         response = pages.error_page(status, message)
         response.headers.update(headers)
