@@ -16,7 +16,7 @@ from serving import stored
 from sqlalchemy import Engine, event, inspect
 
 from kernelgate.service.errors import Unfinished
-from kernelgate.service.store import database, nodes, recorded  # noqa: F401 (their tables)
+from kernelgate.service.store import database
 from kernelgate.service.store.schema import Base, RunRow
 
 ODD = "a line\n\\.\nwith\ta 😀, 100% of :these and \\N"

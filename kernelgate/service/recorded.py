@@ -15,7 +15,7 @@ from kernelgate.service.records import Evidence, OpInfo
 from kernelgate.service.report import Entry, Report
 from kernelgate.service.session import Session
 from kernelgate.service.store import recorded
-from kernelgate.service.store.recorded import RecordedRow
+from kernelgate.service.store.schema import RecordedRow
 from kernelgate.service.target import Target
 from kernelgate.status import Status
 

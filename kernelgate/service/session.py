@@ -191,7 +191,7 @@ class Session:
             yield
         except Exception as error:
             status = runs.FAILED
-            why = journal.storable(str(error) if isinstance(error, KernelgateError) else repr(error))
+            why = journal.loggable(str(error) if isinstance(error, KernelgateError) else repr(error))
             raise
         except BaseException:
             status = runs.INTERRUPTED

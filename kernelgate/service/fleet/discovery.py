@@ -13,7 +13,7 @@ from kernelgate.service.errors import Unfinished
 from kernelgate.service.fleet import link, plan
 from kernelgate.service.fleet.plan import Assignment, Node
 from kernelgate.service.records import StackInfo
-from kernelgate.service.running.journal import storable
+from kernelgate.service.running.journal import loggable
 from kernelgate.service.session import Session
 from kernelgate.service.stacks.runtime import Environment
 from kernelgate.service.store import nodes
@@ -31,10 +31,10 @@ def discover(session: Session, cluster: link.Cluster) -> list[Assignment]:
     replies = cluster.call("ask_all", requests=requests, seconds=_SECONDS)
     names, found, left_out = Counter(node["name"] for node in listed), [], {}
     for node in listed:
-        name = storable(node["name"] + (f"-{node['id'][:8]}" if names[node["name"]] > 1 else ""))
+        name = loggable(node["name"] + (f"-{node['id'][:8]}" if names[node["name"]] > 1 else ""))
         reply = json.loads(replies[node["id"]])
         if why := reply.get("lost") or reply.get("message"):
-            left_out[name] = storable(why)
+            left_out[name] = loggable(why)
             continue
         *gpus, cpu = map(StackInfo.model_validate, reply["stacks"])
         if not gpus and not node["cpus"]:

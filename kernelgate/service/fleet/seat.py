@@ -17,7 +17,7 @@ from kernelgate.service.fleet.link import Cluster, Lost
 from kernelgate.service.fleet.plan import Assignment, Node
 from kernelgate.service.report import Progress
 from kernelgate.service.running.gpus import GpuBusy
-from kernelgate.service.running.journal import storable
+from kernelgate.service.running.journal import loggable
 from kernelgate.service.stacks.runtime import Environment
 
 T = TypeVar("T")
@@ -247,7 +247,7 @@ class Seat:
         return self.node.id in alive
 
     def _lose(self, why: str) -> Exception:
-        what = storable(f"node {self.node.name} was lost ({why})")
+        what = loggable(f"node {self.node.name} was lost ({why})")
         self.leave()
         self.on_lost(self.node)
         self._is_alive()

@@ -11,8 +11,7 @@ from kernelgate.service.errors import NotFound
 from kernelgate.service.queries import paging
 from kernelgate.service.queries.paging import FIRST, Page, Window
 from kernelgate.service.records import Catalogue
-from kernelgate.service.store.nodes import NodeRow
-from kernelgate.service.store.schema import StackRow
+from kernelgate.service.store.schema import NodeRow, StackRow
 
 # Installed stacks come before candidates, and the latest first.
 ORDER = (StackRow.candidate.is_not(None), StackRow.last_seen.desc(), StackRow.id)

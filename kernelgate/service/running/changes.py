@@ -63,7 +63,7 @@ class WatchlistWatch:
         try:
             self.loaded, self.error = self.loaded._replace(watchlist=watchlist.load(self.loaded.path)), None
         except BadInput as error:
-            before, self.error = self.error, journal.storable(str(error))
+            before, self.error = self.error, journal.loggable(str(error))
             if self.error != before:
                 _log.warning("The last good watchlist stays in use: %s", self.error)
 

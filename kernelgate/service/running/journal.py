@@ -34,7 +34,7 @@ class Journal(Progress):
         self._thread.start()
 
     def begin(self, stage: str, steps: int) -> None:
-        self._state = {"stage": storable(stage), "done": 0, "steps": steps}
+        self._state = {"stage": loggable(stage), "done": 0, "steps": steps}
         self.log(f"{stage} ({steps})")
         self._shown.begin(stage, steps)
 
@@ -44,13 +44,13 @@ class Journal(Progress):
 
     def say(self, message: str) -> None:
         if self._state["done"] >= self._state["steps"] > 0:  # between stages, as while a candidate is built
-            self._state = {"stage": storable(message), "done": 0, "steps": 0}
+            self._state = {"stage": loggable(message), "done": 0, "steps": 0}
         self.log(message)
         self._shown.say(message)
 
     @contextlib.contextmanager
     def waiting(self, why: str) -> Iterator[None]:
-        before, self._state = self._state, self._state | {"stage": storable(why)}
+        before, self._state = self._state, self._state | {"stage": loggable(why)}
         try:
             yield
         finally:
@@ -59,7 +59,7 @@ class Journal(Progress):
     def log(self, message: str) -> None:
         self._count += 1
         if self._count <= _MOST_LINES:
-            text = storable(message) if self._count < _MOST_LINES else "The rest of this log is left out"
+            text = loggable(message) if self._count < _MOST_LINES else "The rest of this log is left out"
             self._lines.append({"run_id": self._run_id, "text": text, "at": now()})
 
     def close(self) -> None:
@@ -97,8 +97,8 @@ def summary(report: Report) -> Entry:
     return {name: len(getattr(report, name)) for name in _COUNTED} | {
         "trials": len(report.trialled()),
         "flips": sum(not flip["taken_back"] for flip in report.flips),
-        "regressions": [storable(text) for text in report.regressions[:_MOST_ITEMS]],
-        "errors": [storable(_error(error)) for error in report.errors[:_MOST_ITEMS]],
+        "regressions": [loggable(text) for text in report.regressions[:_MOST_ITEMS]],
+        "errors": [loggable(_error(error)) for error in report.errors[:_MOST_ITEMS]],
     }
 
 
@@ -116,7 +116,7 @@ def findings(report: Report) -> Iterator[str]:
     yield from (f"Skipped {entry['what']}: {entry['why']}" for entry in report.skipped)
 
 
-def storable(text: str) -> str:
+def loggable(text: str) -> str:
     """Short, with no password from an address, and with nothing that a database or a terminal would trip on."""
     text = re.sub(r"://[^/\s]+@", "://***@", text[: 4 * _MOST_LETTERS])[:_MOST_LETTERS]
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

@@ -53,12 +53,12 @@ def _scheduled(session: Session, served: Sequence[ScheduleRow]) -> None:
         with _unless_busy(session, checks):
             check(session, full=True, polled=polled, tried=tried, retry=polled)
         for row in checks:
-            schedules.settle(row, (why := _fault(session, row.name, start)) and journal.storable(why))
+            schedules.settle(row, (why := _fault(session, row.name, start)) and journal.loggable(why))
         session.db.commit()
     for row in (row for row in served if row.name == BENCHMARK):
         with _unless_busy(session, [row]):
             quarterly.benchmark(session, row.last_success or now() - _QUARTER)
-        schedules.settle(row, (why := _unfinished(session)) and journal.storable(why))
+        schedules.settle(row, (why := _unfinished(session)) and journal.loggable(why))
         session.db.commit()
 
 

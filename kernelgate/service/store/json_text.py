@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from kernelgate.service.store.schema import storable
+from kernelgate.service.store.columns import storable
 
 # JSON has no words for these, so they are written as numbers in spellings that Python never uses.
 _SPELLINGS = {"NaN": "0.0e0000", "Infinity": "1.0e0308", "-Infinity": "-1.0e0308"}

@@ -1,28 +1,15 @@
 """Which nodes of a fleet have each stack."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import NamedTuple
 
 from sqlalchemy import delete, func, insert, orm, select, update
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Mapped, mapped_column
 
-from kernelgate.service.store.schema import Base, now
+from kernelgate.service.store.schema import NodeRow, now
 
 _KEPT = timedelta(days=30)  # a cluster that scales up and down leaves many behind
-
-
-class NodeRow(Base):
-    __tablename__ = "nodes"
-
-    cluster: Mapped[str] = mapped_column(primary_key=True)
-    name: Mapped[str] = mapped_column(primary_key=True)
-    stack_id: Mapped[str] = mapped_column(primary_key=True, index=True)  # no foreign key: it may be yet to be probed
-    address: Mapped[str]
-    gpus: Mapped[int]  # that have this stack
-    present: Mapped[bool]  # at the latest look
-    last_seen: Mapped[datetime]
 
 
 class Sighting(NamedTuple):

@@ -3,31 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import BigInteger, delete, orm, select, update
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy import delete, orm, select, update
 
 from kernelgate.flags import overrides
 from kernelgate.flags.record_file import MOST_CALLS, Entry
-from kernelgate.service.store.schema import Base, CheckRow, StackRow, TimingRow
+from kernelgate.service.store.schema import CheckRow, RecordedRow, StackRow, TimingRow
 
 MOST_WAITING = 2000  # for each op
 
 _Key = tuple[str, ...]
-
-
-class RecordedRow(Base):
-    """An entry of a record file, summed over all of them. It waits until a check makes it a case, or drops it."""
-
-    __tablename__ = "recorded_calls"
-
-    id: Mapped[int] = mapped_column(primary_key=True)
-    op: Mapped[str] = mapped_column(index=True)
-    device: Mapped[str]
-    bucket: Mapped[str]
-    call: Mapped[str]
-    problem: Mapped[str]
-    calls: Mapped[int] = mapped_column(BigInteger)
-    adopted_for: Mapped[str | None]  # the op's version when this became a case
 
 
 def add(db: orm.Session, entries: Iterable[Entry]) -> None:

@@ -1,47 +1,18 @@
 """The tables. A change here needs a migration in migrations/versions, and a test holds the two together."""
 
-import re
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, Index, MetaData, Text, TypeDecorator, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, MetaData, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-Json = dict[str, Any]
+from kernelgate.service.store.columns import AnyText, UtcTime
 
-_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+Json = dict[str, Any]
 
 
 def now() -> datetime:
     return datetime.now(UTC)
-
-
-def storable(text: str) -> str:
-    """JSON, an argument or a process's output can carry half a surrogate pair, or a NUL, and databases can't."""
-    return text if text.isascii() and "\0" not in text else _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
-
-
-class AnyText(TypeDecorator[str]):
-    """Whatever is stored in it, or looked for in it, is made storable first."""
-
-    impl = Text
-    cache_ok = True
-
-    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return storable(value) if isinstance(value, str) else value
-
-
-class UtcTime(TypeDecorator[datetime]):
-    """SQLite keeps no time zone, so every time is stored as UTC."""
-
-    impl = DateTime
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
 
 
 class Base(DeclarativeBase):
@@ -193,6 +164,18 @@ class StackRow(Base):
     published: Mapped[datetime | None]  # when its flags last were; kept only where replicas follow it
 
 
+class NodeRow(Base):
+    __tablename__ = "nodes"
+
+    cluster: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    stack_id: Mapped[str] = mapped_column(primary_key=True, index=True)  # no foreign key: it may be yet to be probed
+    address: Mapped[str]
+    gpus: Mapped[int]  # that have this stack
+    present: Mapped[bool]  # at the latest look
+    last_seen: Mapped[datetime]
+
+
 class EvidenceRow(Base):
     """Evidence is only ever added. What no longer counts is marked retired."""
 
@@ -239,6 +222,21 @@ class TimingRow(EvidenceRow):
     rival: Mapped[str]
     case: Mapped[str]
     pairing: Mapped[Json | None]
+
+
+class RecordedRow(Base):
+    """An entry of a record file, summed over all of them. It waits until a check makes it a case, or drops it."""
+
+    __tablename__ = "recorded_calls"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    op: Mapped[str] = mapped_column(index=True)
+    device: Mapped[str]
+    bucket: Mapped[str]
+    call: Mapped[str]
+    problem: Mapped[str]
+    calls: Mapped[int] = mapped_column(BigInteger)
+    adopted_for: Mapped[str | None]  # the op's version when this became a case
 
 
 class FlagRow(Base):

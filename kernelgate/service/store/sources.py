@@ -34,7 +34,7 @@ def record_posts(db: Session, source: SourceRow, posts: Sequence[Post]) -> list[
     stored = select(PostRow).filter_by(source_id=source.id).where(PostRow.key.in_([_key(post) for post in posts]))
     known, fresh = {row.key: row for row in db.scalars(stored)}, {}
     for post in posts:
-        key, title, text = _key(post), _storable(post.title), _storable(post.text)
+        key, title, text = _key(post), _kept(post.title), _kept(post.text)
         if key not in known:
             known[key] = PostRow(source_id=source.id, key=key, published=now())
             db.add(known[key])
@@ -66,10 +66,10 @@ def _identity(source: Source) -> str:
 
 
 def _key(post: Post) -> str:
-    key = _storable(post.key)
+    key = _kept(post.key)
     return key if len(key.encode()) <= _LONGEST_KEY else hashlib.sha256(key.encode()).hexdigest()
 
 
-def _storable(text: str) -> str:
-    """JSON can carry half a surrogate pair, or a NUL, and databases can't."""
+def _kept(text: str) -> str:
+    """As it will read back, so that a post that hasn't changed compares equal."""
     return text[:_MOST_TEXT].encode(errors="replace").decode().replace("\0", "")

@@ -3,8 +3,6 @@
 import sqlalchemy as sa
 from alembic import op
 
-import kernelgate.service.store.recorded  # noqa: F401 (so that Alembic finds the table in the schema)
-
 revision = "0004"
 down_revision = "0003"
 
