@@ -11,7 +11,7 @@ import pytest
 from kernelgate.service.errors import Unfinished
 from kernelgate.service.executors import Job, side_by_side
 from kernelgate.service.executors.local import LocalExecutor
-from kernelgate.service.records import Result
+from kernelgate.service.records import Result, StackInfo
 
 
 @pytest.fixture
@@ -125,6 +125,24 @@ def test_giving_up_on_groups_that_run_side_by_side_stops_them_all(run_together, 
     assert next(answers)[0]["module"] == "b0"
     answers.close()
     assert all(ends((project.folder / name).read_text()) for name in "ab") and not (project.folder / "c").exists()
+
+
+def test_a_failure_on_a_gpu_whose_memory_others_hold_counts_against_nobody(project, monkeypatch):
+    nvml = f"""
+        import types
+        nvmlInit = nvmlDeviceGetHandleByUUID = lambda *_: None
+        nvmlDeviceGetMemoryInfo = lambda _: types.SimpleNamespace(free=int(open("{project.folder}/free").read()))
+    """
+    monkeypatch.syspath_prepend(project.write("nvml/pynvml.py", nvml).parent)
+    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+    project.write("torch.py", "import types; cuda = types.SimpleNamespace(is_initialized=bool)")
+    monkeypatch.setenv("PYTHONPATH", str(project.folder))
+    project.write("starts.py", "raise RuntimeError('CUBLAS_STATUS_NOT_INITIALIZED')")
+    job = Job([{"kind": "module", "module": "starts"}], StackInfo(id="s", description={}, gpu="GPU-0"), 60)
+    for free, status in ((100 << 20, "unknown"), (10 << 30, "crashed")):
+        project.write("free", str(free))
+        [(_, result)] = LocalExecutor(sys.executable, project.folder).run(job)
+        assert result.status == status and "CUBLAS_STATUS_NOT_INITIALIZED" in result.reason
 
 
 def test_what_a_child_leaves_behind_is_stopped(run, project):

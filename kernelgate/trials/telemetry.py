@@ -1,4 +1,4 @@
-"""The GPU's clocks, throttling and load, from NVML."""
+"""The GPU's clocks, throttling, load and free memory, from NVML."""
 
 import time
 from typing import Any
@@ -43,6 +43,10 @@ class Monitor:
                 return int(rates.gpu)
             time.sleep(0.05)
         return 0
+
+    def free_bytes(self) -> int | None:
+        memory = self._ask("nvmlDeviceGetMemoryInfo")
+        return None if memory is None else int(memory.free)
 
     def _ask(self, query: str, *args: Any) -> Any:
         try:

@@ -54,7 +54,10 @@ def main(results_fd: int) -> None:
     for task in requests:
         result = _run(context, task)
         # After a fault nothing in this process can be trusted, least of all its CUDA context.
-        last = result["status"] in FAILURES or not _gpu_is_well()
+        is_well = _gpu_is_well()
+        last = result["status"] in FAILURES or not is_well
+        if _may_be_for_want_of_memory(result, is_well) and shortage.is_crowded_out(context):
+            result = {"status": Status.UNKNOWN, "reason": f"out of memory, which other work holds ({result['reason']})"}
         if intruder := candidate.intruder():
             result = {"status": Status.UNKNOWN, "reason": intruder, "refused": True}
         send({"event": "result", "last": last, **result})
@@ -87,6 +90,12 @@ def _run(context: Context, task: dict[str, Any]) -> dict[str, Any]:
         if context.at_fault is error:
             return {"status": Status.CRASHED, "reason": reason}
         return {"status": Status.UNKNOWN, "reason": reason, "faulty": True}
+
+
+def _may_be_for_want_of_memory(result: dict[str, Any], gpu_is_well: bool) -> bool:
+    """A fault on the GPU never is, nor is a wrong answer."""
+    is_refusal = result["status"] in (Status.CRASHED, Status.UNSUPPORTED)
+    return is_refusal and (gpu_is_well or shortage.behind(result["reason"]) is not None)
 
 
 def _gpu_is_well() -> bool:

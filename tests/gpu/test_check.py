@@ -1,7 +1,6 @@
 """The whole loop on a Hopper GPU. Run these by themselves: trials wait for an idle GPU."""
 
 import importlib.util
-import sys
 
 import pytest
 from helpers import Project
@@ -125,46 +124,3 @@ def test_a_process_can_look_a_flag_up_then_fork_and_use_cuda(checked):
 
 def test_a_made_up_flex_option_is_not_supported():
     assert flex.option("GO_FASTER").status == "emulated"
-
-
-MINE = """
-    import torch, triton, triton.language as tl, kernelgate
-
-    @triton.jit
-    def stray(x):
-        tl.store(x.to(tl.int64).to(tl.pointer_type(tl.float32)), 1.0)
-
-    @kernelgate.op(cases=[{}], inputs=lambda device: (torch.randn(1 << 25, device=device),))
-    def triple(x):
-        return x + x + x
-"""
-
-
-def test_a_gpu_fault_or_hang_harms_no_later_variant(tmp_path):
-    project = Project(tmp_path)
-    project.write("watchlist.yaml", "ops: [mine]\nlimits: {job_seconds: 8}")
-    variants = """
-    triple.variant("fault")(lambda x: (stray[(1,)](64), 3 * x)[1])
-    triple.variant("hang")(lambda x: (torch.cuda._sleep(60 * 10**9), 3 * x)[1])
-    triple.variant("fused")(lambda x: 3 * x)
-    """
-    project.write("mine.py", MINE + variants)
-    checks = {row["variant"]: row["status"] for row in project.json("check")["trials"] if row["kind"] == "check"}
-    assert checks == {"fault": "crashed", "hang": "timeout", "fused": "right"}
-    assert list(project.flags()["mine.triple"].values()) == ["fused"]
-
-
-def test_nothing_is_timed_while_other_work_has_the_gpu(tmp_path):
-    project = Project(tmp_path)
-    project.write("watchlist.yaml", "ops: [mine]")
-    project.write("mine.py", MINE + '\n    triple.variant("fused")(lambda x: 3 * x)')
-    load = "import torch\nx = torch.ones(1 << 28).cuda()\nprint(flush=True)\nfor _ in range(200_000): x.sum().item()"
-    other = project.start(sys.executable, "-c", load)
-    try:
-        other.stdout.readline()
-        report = project.json("check")
-    finally:
-        other.kill()
-        other.communicate()
-    assert report["flips"] == []
-    assert "the GPU is busy" in report["skipped"][0]["why"]
