@@ -17,11 +17,10 @@ from wheels import build
 
 from kernelgate.service import alerts, inspection, pins
 from kernelgate.service.alerts import health, outbox, sender, wording
-from kernelgate.service.alerts.notices import NoticeRow
 from kernelgate.service.errors import Unfinished
 from kernelgate.service.poll import poll
 from kernelgate.service.session import open_session
-from kernelgate.service.store.schema import AttemptRow, DeliveryRow
+from kernelgate.service.store.schema import AttemptRow, DeliveryRow, NoticeRow
 from kernelgate.service.upgrades.verdict import Finding, Verdict
 
 HOSTILE = "<!channel> @here <http://a.test|b> [c](https://a.test) *d* _e_ `f` <img src=x> &lt;\r\nBcc: x@a.test \x1b[0m"

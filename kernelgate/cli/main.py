@@ -21,17 +21,21 @@ from kernelgate.service.errors import KernelgateError, Unfinished
 app = typer.Typer(help=kernelgate.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     init_command.init,
-    *(stack.check, upstream.poll, upstream.sources, upstream.releases, upstream.has, upstream.diff, upstream.features),
-    *(
-        stack.probe,
-        upgrade.matrix,
-        stack.bench,
-        upgrade.try_,
-        upgrade.bisect,
-        stack.explain,
-        upstream.report,
-        serve_command.serve,
-    ),
+    stack.check,
+    upstream.poll,
+    upstream.sources,
+    upstream.releases,
+    upstream.has,
+    upstream.diff,
+    upstream.features,
+    stack.probe,
+    upgrade.matrix,
+    stack.bench,
+    upgrade.try_,
+    upgrade.bisect,
+    stack.explain,
+    upstream.report,
+    serve_command.serve,
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(flag_commands.app, name="flags")

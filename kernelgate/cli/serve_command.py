@@ -11,6 +11,7 @@ import typer
 
 from kernelgate.cli import terminal
 from kernelgate.cli.options import FindLinks, Offline, Python, Watchlist
+from kernelgate.service import variables
 
 _STACK_SECONDS = 5
 
@@ -29,8 +30,8 @@ def serve(
     """Run the schedules, and serve the dashboard, the REST API and OFREP."""
     from kernelgate.service.web import server
 
-    # Taken out of the environment, which the candidate releases that are tried would inherit.
-    token = server.check_token(os.environ.pop("KERNELGATE_TOKEN", ""))
+    token = variables.token()
+    os.environ.pop("KERNELGATE_TOKEN", None)  # the candidate releases that are tried would inherit it
     listener = server.listen(host, port, token)  # before the slow imports, so that a refusal comes at once
 
     from kernelgate.service.running.service import Service

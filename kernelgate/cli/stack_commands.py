@@ -103,10 +103,4 @@ def explain(
 
     with open_session(watchlist, python, with_, find_links, offline) as session:
         entries = reading.explain(session, flag)
-    if json:
-        terminal.dump(entries)
-        return
-    for entry in entries:
-        views.explanation([entry])
-        rows = [(row["case"], row["calls"], row["skipped"] or "") for row in entry.get("recorded", [])]
-        terminal.table("Recorded cases", rows, ("case", "calls", "not trialled because"), right=(1,))
+    (terminal.dump if json else views.explanation)(entries)

@@ -59,6 +59,8 @@ def explanation(entries: Sequence[Entry]) -> None:
         _pins(entry["pins"])
         _flips("Latest flips (UTC)", entry["history"][-10:])
         line(f"Reproduce: {entry['reproduce']}")
+        recorded = [(row["case"], row["calls"], row["skipped"] or "") for row in entry.get("recorded", [])]
+        table("Recorded cases", recorded, ("case", "calls", "not trialled because"), right=(1,))
 
 
 def history(flips: Sequence[Entry]) -> None:

@@ -26,9 +26,6 @@ class StackTable:
                 self._warn(f"the flag {name} is stale: {changed} changed since it was set")
         return value if value and not self._changed[name] else False
 
-    def names(self) -> list[str]:
-        return list(self.found.entry["flags"])
-
     def ranking(self, op: str, bucket: str) -> list[str]:
         """The variant that won the bucket, then the others that beat the baseline there."""
         winners = self.value(op)

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from kernelgate.flags import file, paths
-from kernelgate.service import json_shape
+from kernelgate.service import json_shape, variables
 from kernelgate.service.effort import OverLimit
 from kernelgate.service.errors import UNREACHABLE, BadInput, Unfinished
 from kernelgate.service.report import Entry
@@ -54,10 +54,7 @@ def save(path: Path, content: bytes) -> Entry:
 
 
 def pull(url: str, path: Path, stacks: Sequence[str] = ()) -> Entry:
-    address, old = _address(url, stacks), _present(path)
-    token = os.environ.get("KERNELGATE_TOKEN", "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise BadInput("KERNELGATE_TOKEN may hold only printable ASCII, since it is sent in a header")
+    address, old, token = _address(url, stacks), _present(path), variables.token()
     headers = {"Accept": "application/json", **transfer.ACCEPTED} | (
         {"Authorization": f"Bearer {token}"} if token else {}
     )

@@ -46,7 +46,11 @@ def markdown(digest: Entry) -> str:
 
 
 def html(digest: Entry) -> str:
-    return _PAGE.format(MarkdownIt("commonmark", {"html": False}).enable("table").render(markdown(digest)))
+    return page(markdown(digest))
+
+
+def page(source: str) -> str:
+    return _PAGE.format(MarkdownIt("commonmark", {"html": False}).enable("table").render(source))
 
 
 def _breaking(digest: Entry) -> Iterator[str]:

@@ -41,12 +41,7 @@ def document(db: orm.Session, chosen: Sequence[str] = ()) -> bytes:
 def entry(db: orm.Session, stack_id: str) -> file.StackFlags:
     store = FlagStore(db, stack_id)
     flags = store.in_force()
-    return file.StackFlags(
-        description=db.scalars(select(StackRow.description).filter_by(id=stack_id)).one(),
-        flags={flag.name: flag.value for flag in flags},
-        basis={flag.name: flag.basis for flag in flags if flag.has_basis},
-        reasons=_reasons(store, flags),
-    )
+    return {**store.entry(flags), "reasons": _reasons(store, flags)}
 
 
 def keep_reasons(db: orm.Session, home: Path, stack_id: str) -> None:

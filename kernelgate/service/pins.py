@@ -22,11 +22,6 @@ ACTIONS = ("pin", "unpin", "rollback")
 _MOST = {"who": 200, "why": 2000}  # characters
 
 
-def pins(db: orm.Session, stack_id: str) -> list[PinRow]:
-    """Those with `lapsed` set don't apply, for the reason that it gives."""
-    return FlagStore(db, stack_id).pins()
-
-
 def entry(row: PinRow) -> Entry:
     fields = {name: getattr(row, name) for name in ("flag", "bucket", "value", "who", "why", "lapsed")}
     return fields | {"applies": row.lapsed is None, "at": row.at.isoformat()}

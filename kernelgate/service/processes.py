@@ -1,5 +1,6 @@
-"""The command lines of the service's own child processes."""
+"""The service's own child processes: their command lines, and how they are stopped."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -16,3 +17,13 @@ def main_of(module: str, *arguments: str) -> list[str]:
 def kept(*command: str) -> list[str]:
     """Runs a program that can't outlive this process. The caller must read its standard output through a pipe."""
     return [sys.executable, "-S", "-P", str(WORKER / "keeper.py"), *command]
+
+
+def interrupt_on_sigterm() -> None:
+    """Only the first raises KeyboardInterrupt, since a second would cut the cleaning up short."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)

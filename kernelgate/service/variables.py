@@ -34,6 +34,13 @@ def settle() -> list[str]:
     return [f"{name} isn't a setting, and has no effect" for name in strangers]
 
 
+def token() -> str | None:
+    given = os.environ.get("KERNELGATE_TOKEN", "").strip()
+    if not (given.isascii() and given.isprintable()):
+        raise BadInput("KERNELGATE_TOKEN may hold only printable ASCII, since it is sent in a header")
+    return given or None
+
+
 def is_url(value: str, schemes: tuple[str, ...] = ("http", "https")) -> bool:
     try:
         parts = urlsplit(value)

@@ -16,8 +16,6 @@ from kernelgate.service.pins import ACTIONS
 from kernelgate.service.session import Session
 from kernelgate.service.store.schema import FlipRow, NoticeRow, RunRow, now
 
-__all__ = ["NoticeRow", "collect"]
-
 _ENDED = RunRow.status.not_in(("queued", "running"))
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.flags import paths
-from kernelgate.service import interpreter
+from kernelgate.service import interpreter, processes
 from kernelgate.service.errors import KernelgateError
 from kernelgate.service.executors import Job, Task
 from kernelgate.service.records import Result, StackInfo
@@ -168,18 +168,13 @@ def _answer(agent: Agent, request: Json) -> Json:
     return reply
 
 
-def _interrupt(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second would cut the cleaning up short
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     # Ray kills its worker's own children outright, and that would leave what they had started.
     if pid := os.fork():
         os.close(1)
         os.waitpid(pid, 0)
         os._exit(0)
-    signal.signal(signal.SIGTERM, _interrupt)
+    processes.interrupt_on_sigterm()
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def listen() -> None:

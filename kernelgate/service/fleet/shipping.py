@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -137,9 +136,3 @@ def _requires(wheel: Path, extras: set[str]) -> Iterator[Requirement]:
             continue
         if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
             yield requirement
-
-
-def public(url: str) -> str:
-    """An index's address, without a name, password or query."""
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()

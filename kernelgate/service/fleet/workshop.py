@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kernelgate.service.fleet.shipping import public
 from kernelgate.service.report import Progress, Report
 from kernelgate.service.sources import settings
+from kernelgate.service.sources.http import public
 from kernelgate.service.stacks import specs
 from kernelgate.service.stacks.candidates import Candidates
 from kernelgate.service.stacks.helpers import Helpers

@@ -1,6 +1,5 @@
 """The home page's questions about one stack: is it safe to upgrade, what would that gain, and is anything broken?"""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 from sqlalchemy import func, orm, select
 
+from kernelgate.flags import libraries
 from kernelgate.service.alerts import health as alert_health
 from kernelgate.service.queries import features, verdicts
 from kernelgate.service.queries.paging import MAX_ID, Window
@@ -23,9 +23,6 @@ from kernelgate.status import FAILURES, Status
 
 _MOST_VERDICTS = 6
 _LOST_FOR = timedelta(days=30)
-_WHEELS = {"torch": "torch", "triton": "triton", "nvrtc": "nvidia-cuda-nvrtc"}
-_WHEELS |= dict.fromkeys(("cudart", "headers"), "nvidia-cuda-runtime")
-_WHEELS |= {name: f"nvidia-{name}" for name in ("cublas", "cudnn", "nccl")}
 _COMMANDS = ("check", "poll", "bench")
 
 
@@ -137,17 +134,7 @@ def stack_problems(db: orm.Session, stack: Stack, answers: Mapping[str, Answer])
 def mismatches(db: orm.Session, stack_id: str) -> list[str]:
     """As the stack's process finds them, from the versions that it reported."""
     packages, loaded = db.execute(select(StackRow.description, StackRow.loaded).filter_by(id=stack_id)).one()
-    found = []
-    for library, wheel in _WHEELS.items():
-        installed = [version for name, version in packages.items() if re.fullmatch(rf"{wheel}(-cu\d+)?", name)]
-        if installed and library in loaded and not any(_agree(version, loaded[library]) for version in installed):
-            found.append(f"{library} {loaded[library]} is loaded, but {wheel} {' and '.join(installed)} is installed")
-    return found
-
-
-def _agree(installed: str, loaded: str) -> bool:
-    parts = (map(int, re.findall(r"\d+", version.partition("+")[0])) for version in (installed, loaded))
-    return all(left == right for left, right in zip(*parts, strict=False))
+    return libraries.mismatches(packages, loaded)
 
 
 def _last_runs(db: orm.Session) -> Sequence[RunRow]:

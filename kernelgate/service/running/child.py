@@ -15,6 +15,7 @@ from pathlib import Path
 from sqlalchemy import Engine, select
 from sqlalchemy.exc import SQLAlchemyError
 
+from kernelgate.service import processes
 from kernelgate.service.errors import KernelgateError
 from kernelgate.service.report import Progress
 from kernelgate.service.running import runs, work
@@ -26,7 +27,7 @@ from kernelgate.service.store.schema import RunRow
 
 def main() -> None:
     orders: Orders = pickle.load(sys.stdin.buffer)
-    signal.signal(signal.SIGTERM, _interrupt)
+    processes.interrupt_on_sigterm()
     try:
         threading.Thread(target=_follow_service, args=(orders.scratch,), daemon=True).start()
         with contextlib.suppress(KernelgateError), database.connect(orders.home) as db:  # the run's row has the error
@@ -41,11 +42,6 @@ def main() -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         shutil.rmtree(orders.scratch, ignore_errors=True)
-
-
-def _interrupt(*_: object) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a second would cut the cleaning up short
-    raise KeyboardInterrupt
 
 
 def _follow_run(engine: Engine, run_id: int) -> None:

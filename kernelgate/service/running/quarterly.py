@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from markdown_it import MarkdownIt
-
 from kernelgate.flags import paths
 from kernelgate.service import digest, digest_text, survey
 from kernelgate.service.bench import bench
@@ -17,7 +15,7 @@ from kernelgate.service.upgrades.attempt import TRIED
 
 
 def benchmark(session: Session, since: datetime) -> None:
-    measured = [row for rows in session.each(lambda lane: bench(lane, ())) for row in rows]
+    measured = bench(session, ())
     before = len(session.report.candidates)
     try:
         session.each(lambda lane: newest.try_together(survey.targets(lane, lane.installed)))
@@ -35,12 +33,9 @@ def _write(session: Session, since: datetime, measured: Sequence[Entry], tried: 
         ),
     }
     more = "".join(f"\n\n## {title}\n\n" + ("\n".join(lines) or "None.") for title, lines in sections.items())
-    rendered = MarkdownIt("commonmark", {"html": False}).enable("table").render(more)
-    found, path = digest.gather(session, since), session.home / "reports" / f"{now():%Y-%m-%d}"
-    for suffix, content in (
-        (".md", digest_text.markdown(found) + more),
-        (".html", digest_text.html(found).replace("</html>", f"{rendered}</html>")),
-    ):
+    markdown = digest_text.markdown(digest.gather(session, since)) + more
+    path = session.home / "reports" / f"{now():%Y-%m-%d}"
+    for suffix, content in ((".md", markdown), (".html", digest_text.page(markdown))):
         paths.write_atomically(path.with_suffix(suffix), f"{content}\n".encode(errors="replace"))
     session.progress.say(f"The report is in {path}.md and .html")
 

@@ -18,7 +18,7 @@ from kernelgate.service.running import requests, runner, runs, schedules
 from kernelgate.service.running.changes import StackWatch, WatchlistWatch
 from kernelgate.service.running.clock import ClockWatch
 from kernelgate.service.running.requests import RunRequest
-from kernelgate.service.running.schedules import Schedule as Schedule
+from kernelgate.service.running.schedules import Schedule
 from kernelgate.service.running.timer import Timer
 from kernelgate.service.session import Options, Session
 from kernelgate.service.store import database, locks

@@ -36,8 +36,7 @@ def _requested(session: Session, request: RunRequest) -> None:
             poll(session, request.sources, offline=session.options.offline)
             inspection.look_inside(session, offline=session.options.offline)
         case "bench":
-            for rows in session.each(lambda lane: bench(lane, request.ops)):
-                session.report.benchmarks += rows
+            session.report.benchmarks += bench(session, request.ops)
         case "try":
             verdict = attempt.try_candidate(session, [requests.release_of(session, request)], None, request.ops, ())
             session.report.candidates.append({"source": request.source, "status": attempt.TRIED, **verdict})

@@ -156,6 +156,15 @@ class FlagStore:
                 pin.buckets, pin.lapsed = found.buckets, found.problem
                 yield pin
 
+    def entry(self, given: Iterable[Flag]) -> file.StackFlags:
+        """As a flags file has them. Of two with one name, the later counts."""
+        flags = {flag.name: flag for flag in given}
+        return file.StackFlags(
+            description=self.db.scalars(select(StackRow.description).filter_by(id=self.stack_id)).one(),
+            flags={name: flag.value for name, flag in flags.items()},
+            basis={name: flag.basis for name, flag in flags.items() if flag.has_basis},
+        )
+
     def document(self, staged: Sequence[Flag] = ()) -> bytes:
         """A flags file for trials: the evidence's flags with `staged` laid over them, and no pins."""
         return self._dumps((*self.all(), *staged))
@@ -226,14 +235,8 @@ class FlagStore:
                 found.append(flag._replace(value=flag.value and flag.name not in off))
         return found
 
-    def _dumps(self, given: Iterable[Flag]) -> bytes:
-        flags = {flag.name: flag for flag in given}
-        entry = file.StackFlags(
-            description=self.db.get_one(StackRow, self.stack_id).description,
-            flags={name: flag.value for name, flag in flags.items()},
-            basis={name: flag.basis for name, flag in flags.items() if flag.has_basis},
-        )
-        return file.dumps({prepared.plain_id(self.stack_id): entry})
+    def _dumps(self, flags: Iterable[Flag]) -> bytes:
+        return file.dumps({prepared.plain_id(self.stack_id): self.entry(flags)})
 
     def _write(self, path: Path) -> None:
         content = self._dumps(self.in_force())

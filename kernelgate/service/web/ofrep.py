@@ -1,6 +1,5 @@
 """OpenFeature's remote evaluation protocol, 0.3."""
 
-import hashlib
 import json
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel
 from kernelgate.flags.file import FlagValue
 from kernelgate.service.errors import BadInput, NotFound
 from kernelgate.service.queries import flags, stacks
+from kernelgate.service.web import etags
 from kernelgate.service.web.deps import CurrentService, CurrentSession
 
 
@@ -89,12 +89,7 @@ class _Asked:
 def evaluate_flags(request: Request, asked: Annotated[_Asked, Depends()]) -> Response:
     """Every flag. Send the last reply's ETag as If-None-Match to get 304 while nothing has changed."""
     found = [asked.evaluate(name, value) for name, value in asked.values.items()]
-    body = Evaluations(flags=found, metadata=asked.metadata).model_dump_json().encode()
-    tag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
-    # A proxy that compresses makes the tag weak.
-    if tag in (given.strip().removeprefix("W/") for given in request.headers.get("if-none-match", "").split(",")):
-        return Response(status_code=304, headers={"ETag": tag})
-    return Response(body, headers={"ETag": tag}, media_type="application/json")
+    return etags.json_reply(request, Evaluations(flags=found, metadata=asked.metadata).model_dump_json().encode())
 
 
 @router.post("/{key}", openapi_extra=_BODY)

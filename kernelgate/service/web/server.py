@@ -14,13 +14,6 @@ MAX_HEAD_BYTES = 64 << 10  # a request's address and headers
 _GRACE_SECONDS = 5  # for the requests in hand
 
 
-def check_token(given: str) -> str | None:
-    token = given.strip()
-    if not (token.isascii() and token.isprintable()):
-        raise BadInput("KERNELGATE_TOKEN may hold only printable ASCII, since it is sent in a header")
-    return token or None
-
-
 def listen(host: str, port: int, token: str | None) -> socket.socket:
     host = host.strip().removeprefix("[").removesuffix("]")
     if not token and not safety.is_loopback(host):

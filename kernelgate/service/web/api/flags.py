@@ -6,13 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
-from kernelgate.service import delivery, export, pins
+from kernelgate.service import export, pins
 from kernelgate.service.errors import Conflict
 from kernelgate.service.queries import flags, stacks
 from kernelgate.service.queries.paging import MAX_ID, Page
 from kernelgate.service.running.service import Service
 from kernelgate.service.session import Session
 from kernelgate.service.store.schema import FlipRow
+from kernelgate.service.web import etags
 from kernelgate.service.web.api.inputs import RunFilter, Signed, StackFilter
 from kernelgate.service.web.deps import CurrentService, CurrentSession, CurrentWindow
 
@@ -58,11 +59,7 @@ def export_flags(
 ) -> Response:
     """The bytes that `kernelgate flags export` writes. Send their ETag as If-None-Match to get 304."""
     content = export.document(session.db, [stacks.known(session.db, one) for one in stack or ()])
-    tag = delivery.etag(content)
-    # A proxy that compresses makes the tag weak.
-    if tag in (given.strip().removeprefix("W/") for given in request.headers.get("if-none-match", "").split(",")):
-        return Response(status_code=304, headers={"ETag": tag})
-    return Response(content, headers={"ETag": tag}, media_type="application/json")
+    return etags.json_reply(request, content)
 
 
 @router.get("/flags")

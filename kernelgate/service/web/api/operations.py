@@ -9,7 +9,7 @@ import kernelgate
 from kernelgate.service.queries import notices, paging, runs
 from kernelgate.service.queries.paging import MAX_ID, Page
 from kernelgate.service.running.requests import RunRequest
-from kernelgate.service.running.service import Schedule
+from kernelgate.service.running.schedules import Schedule
 from kernelgate.service.web.api.inputs import Signed
 from kernelgate.service.web.deps import CurrentService, CurrentSession, CurrentWindow, Id
 

@@ -5,9 +5,9 @@ from collections import Counter
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from kernelgate.service import pins
 from kernelgate.service.queries import overview, paging, probes, stacks
 from kernelgate.service.queries.paging import Window
+from kernelgate.service.store.flags import FlagStore
 from kernelgate.service.web.pages.view import CurrentView, Offset
 
 router = APIRouter()
@@ -35,5 +35,5 @@ def stack(view: CurrentView, stack_id: str, node: str = "", offset: Offset = 0) 
         searched=node,
         counts=Counter(answer.status for answer in probes.current(db).get(found.id, {}).values()),
         mismatches=overview.mismatches(db, found.id),
-        pins=pins.pins(db, found.id),
+        pins=FlagStore(db, found.id).pins(),
     )
