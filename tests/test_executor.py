@@ -133,8 +133,7 @@ def test_a_failure_on_a_gpu_whose_memory_others_hold_counts_against_nobody(proje
         nvmlInit = nvmlDeviceGetHandleByUUID = lambda *_: None
         nvmlDeviceGetMemoryInfo = lambda _: types.SimpleNamespace(free=int(open("{project.folder}/free").read()))
     """
-    monkeypatch.syspath_prepend(project.write("nvml/pynvml.py", nvml).parent)
-    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+    project.write("pynvml.py", nvml)
     project.write("torch.py", "import types; cuda = types.SimpleNamespace(is_initialized=bool)")
     monkeypatch.setenv("PYTHONPATH", str(project.folder))
     project.write("starts.py", "raise RuntimeError('CUBLAS_STATUS_NOT_INITIALIZED')")
