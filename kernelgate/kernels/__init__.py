@@ -3,6 +3,7 @@
 from kernelgate.kernels._attention import attention
 from kernelgate.kernels._linear import FP4Linear, FP6Linear, quantized_linear
 from kernelgate.kernels._matmul import MatmulHeuristicResult, matmul, matmul_lt, warmup
+from kernelgate.kernels._packed import packed_merge, packed_split
 from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
 from kernelgate.kernels._softmax import softmax
 
@@ -16,6 +17,8 @@ __all__ = [
     "matmul",
     "matmul_lt",
     "nvfp4_tensor_scale",
+    "packed_merge",
+    "packed_split",
     "quantize",
     "quantized_linear",
     "softmax",

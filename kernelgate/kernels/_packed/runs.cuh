@@ -1,0 +1,78 @@
+// A segment is one run of bytes wherever it lies, so merging and splitting are flat copies in which rows play no part.
+//
+// Each block takes a tile of a *source*. It can then load at once, and find where the bytes go while they are on their
+// way, even before the table is made. The table holds the bytes of a and of b before each segment: a0 b0 a1 b1 ... aS bS.
+// Run r of the merged tensor lies from edges[r] to edges[r + 2] in its own side, and edges[r + 1] further on when merged.
+
+#include "../_cuda/asynchronous.cuh"
+
+using i64 = long long;
+
+// The table's kernel starts only when all earlier work is done, so nothing but the table needs this wait.
+__device__ inline void await_edges() {
+#if __CUDA_ARCH__ >= 900
+  await_earlier_kernels();
+#endif
+}
+
+__device__ inline void admit_copy() {
+#if __CUDA_ARCH__ >= 900
+  admit_later_kernels();
+#endif
+}
+
+struct Problem {
+  char *merged, *a, *b;  // in a merge, a null b stands for zeros
+  i64 a_bytes, b_bytes;
+  const i64* edges;
+  i64 segments;
+};
+
+// The block's tile, and the runs of its source: all of them in a split, and those of one side in a merge.
+template <bool IS_SPLIT, int BYTES>
+struct Tile {
+  const Problem& problem;
+  const char* source;
+  i64 begin, end;
+  int side, runs;
+
+  __device__ explicit Tile(const Problem& p) : problem(p) {
+    i64 a_tiles = (p.a_bytes + BYTES - 1) / BYTES;
+    side = !IS_SPLIT && blockIdx.x >= a_tiles;
+    source = IS_SPLIT ? p.merged : side ? p.b : p.a;
+    begin = (blockIdx.x - side * a_tiles) * BYTES;
+    end = min(begin + BYTES, IS_SPLIT ? p.a_bytes + p.b_bytes : side ? p.b_bytes : p.a_bytes);
+    runs = IS_SPLIT ? 2 * p.segments : p.segments;
+  }
+
+  // In the source. `start(runs)` is its size.
+  __device__ i64 start(int run) const {
+    return IS_SPLIT ? problem.edges[run] + problem.edges[run + 1] : problem.edges[2 * run + side];
+  }
+
+  // Add a byte's position in the source, and this is where it goes.
+  __device__ char* target(int run) const {
+    if (IS_SPLIT) return (run % 2 ? problem.b : problem.a) - problem.edges[run + 1];
+    return problem.merged + problem.edges[2 * run + side + 1];
+  }
+
+  // The run that holds a byte. The warp asks together, and each step leaves a 32nd of the runs.
+  __device__ int find(i64 at) const {
+    int run = 0;
+#pragma unroll 1
+    for (int shift = (31 - __clz(max(runs - 1, 1))) / 5 * 5; shift >= 0; shift -= 5) {
+      int probe = run + (threadIdx.x % 32 << shift);
+      run += (__popc(__ballot_sync(~0u, probe < runs && start(probe) <= at)) - 1) << shift;
+    }
+    return run;
+  }
+
+  // The same for one thread, from a run that starts no later. The steps double, so a near run is found soonest.
+  __device__ int find_from(int run, i64 at) const {
+    int step = 1;
+    for (; run + step < runs && start(run + step) <= at; step *= 2) run += step;
+    while (step /= 2)
+      if (run + step < runs && start(run + step) <= at) run += step;
+    return run;
+  }
+};
