@@ -22,7 +22,7 @@ from kernelgate.service.errors import Unfinished
 from kernelgate.service.records import Comparison, Purpose, Result
 from kernelgate.service.session import Options, open_session
 from kernelgate.service.store import thinning
-from kernelgate.service.store.schema import TimingRow
+from kernelgate.service.store.schema import DeliveryRow, NoticeRow, TimingRow
 from kernelgate.service.trialling import Trials
 
 BLOCKS = [{"order": "ABBA", "microseconds": [2.0, 1.0, 1.0, 2.0]}] * 12
@@ -123,6 +123,24 @@ def test_decisions_explanations_pages_and_routes_are_as_before(either, home, cap
         assert client.get(f"/api/v1/benchmarks/{last['id']}").json()["details"]["pruned"]
         for link in {*re.findall(r'href="(/stacks/[^"#]*)', client.get("/stacks").text), "/runs/1", "/"}:
             assert client.get(unescape(link)).status_code == 200
+
+
+def test_old_notices_and_alerts_go_but_for_the_newest_and_the_unsent(either, tmp_path):
+    def left(days):
+        let_pass(stack.session.home, days=days)
+        pruning.prune(stack.session)
+        notices = [int(title) for title in stack.db.scalars(select(NoticeRow.title).order_by(NoticeRow.id))]
+        return notices, sorted(stack.db.scalars(select(DeliveryRow.status)))
+
+    statuses = ["abandoned", "delivered", "dropped", "pending"]
+    with Stack.opened(tmp_path) as stack:
+        stack.db.add_all(
+            NoticeRow(kind="flip", title=str(number), text="", to_send=number == 1) for number in range(55)
+        )
+        stack.db.add_all(DeliveryRow(destination="", title="", body="", severity="", status=one) for one in statuses)
+        stack.db.commit()
+        assert left(days=89) == ([*range(55)], statuses)
+        assert left(days=2) == ([1, *range(5, 55)], ["pending"])
 
 
 def age(path, days):

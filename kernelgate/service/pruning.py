@@ -3,14 +3,19 @@
 import contextlib
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 
+from sqlalchemy import delete, orm, select
+
+from kernelgate.service.alerts.health import PENDING
 from kernelgate.service.running import runs
 from kernelgate.service.session import Session
 from kernelgate.service.store import backups, thinning
-from kernelgate.service.store.schema import now
+from kernelgate.service.store.schema import DeliveryRow, NoticeRow, now
 
 CACHE_BYTES = 2 * 10**9
+_NOTICES_KEPT = 50  # a page, so that a quiet service's feed doesn't run empty
 # An entry, or the draft of one. The state folder may be one that had a cache/ of its own.
 _CACHED = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{64}\.\w+\.tmp")
 
@@ -19,6 +24,7 @@ def prune(session: Session) -> None:
     before = now() - runs.KEPT
     thinning.thin(session.db, before)
     runs.forget_old_logs(session.db, before)
+    _forget_news(session.db, before)
     runs.forget_empty(session.db)
     # Offline, what went for its age couldn't be fetched again.
     unused_since = 0.0 if session.options.offline else before.timestamp()
@@ -26,6 +32,14 @@ def prune(session: Session) -> None:
         _trim_cache(session.home / "cache", unused_since)
         session.shelf.evict(unused_since)
         backups.forget(session.home, before)
+
+
+def _forget_news(db: orm.Session, before: datetime) -> None:
+    """Notices and alerts only retell the flips, verdicts and releases, which stay."""
+    newest = select(NoticeRow.id).order_by(NoticeRow.id.desc()).limit(_NOTICES_KEPT)
+    db.execute(delete(NoticeRow).where(NoticeRow.at < before, ~NoticeRow.to_send, NoticeRow.id.not_in(newest)))
+    db.execute(delete(DeliveryRow).where(DeliveryRow.at < before, DeliveryRow.status != PENDING))
+    db.commit()
 
 
 def _trim_cache(cache: Path, unused_since: float) -> None:

@@ -27,7 +27,7 @@ from kernelgate.service.store.schema import RunRow, now
 from kernelgate.service.watchlist import Loaded
 
 _log = logging.getLogger("kernelgate")
-_TICK_SECONDS, _ALERT_SECONDS, _TIDY_SECONDS = 1, 3, 86400
+_TICK_SECONDS, _ALERT_SECONDS = 1, 3
 _MOST_QUEUED = 100
 _CATCHING_UP_SECONDS = 600
 
@@ -116,7 +116,7 @@ class Service:
         if self._timer:
             return
         self._stopping.clear()
-        chores = {self._tick: _TICK_SECONDS, self._alert: _ALERT_SECONDS, self._tidy: _TIDY_SECONDS}
+        chores = {self._tick: _TICK_SECONDS, self._alert: _ALERT_SECONDS}
         if locks.is_shared(self._engine):
             chores[self._follow] = _TICK_SECONDS
         self._guarded(self._try_to_lead)
@@ -187,11 +187,6 @@ class Service:
                 # After downtime, a source would be called stale just before it is read.
                 if time.monotonic() > self._caught_up_by or not schedules.is_behind(session, self._led_since):
                     alerts.tick(session)
-
-    def _tidy(self) -> None:
-        if self.leads:
-            with self.session() as session:
-                runs.forget_empty(session.db)
 
     def _work(self) -> None:
         while not self._stopping.is_set():
