@@ -1,11 +1,13 @@
 """Probes that only compile, on real wheels, in an environment with no GPU, no torch and no compiler of its own."""
 
+import json
 import shutil
 
 import pytest
 from compiles import disagreements, expectations, probe
 from helpers import shared
 from lab import open_lab, subjects
+from serving import stored
 from symbols import fetch
 
 RELEASES = ["triton==3.5.1", "triton==3.6.0", "triton==3.9.0", "nvidia-cuda-nvrtc==13.2.86"]
@@ -41,6 +43,10 @@ def laptop(tmp_path_factory):
         shutil.rmtree(lab.folder)  # gigabytes
 
 
+def last_summary(project):
+    return json.loads(stored(project.home, "SELECT summary FROM runs ORDER BY id")[-1]["summary"])
+
+
 def cells(rows):
     return {(row["feature"], row["release"], row["arch"]): row["status"] for row in rows}
 
@@ -52,6 +58,7 @@ def test_fp4_on_sm_120a_is_emulated_until_triton_3_6(laptop):
     assert [(row["release"], row["status"]) for row in rows] == [("3.5.1", "emulated"), ("3.6.0", "compiles")]
     assert all(row["label"] == "compiled, not run" and row["label"] in row["reason"] for row in rows)
     assert not (laptop.home / "flags").exists()
+    assert last_summary(laptop)["probes"] == 2
 
 
 @pytest.mark.parametrize(
@@ -86,6 +93,7 @@ def test_try_with_no_gpu_says_what_is_gained_and_lost(laptop):
     verdict = laptop.json("try", "triton==3.9.0", "--python", "older", code=1)
     assert subjects(verdict, "gained") == ["triton.dot_scaled_fp4 on sm_120a"]
     assert subjects(verdict, "lost") == ["triton.block_pointers on sm_90a", "triton.block_pointers on sm_120a"]
+    assert last_summary(laptop)["candidates"] == 1
 
 
 def test_what_cannot_be_compiled_says_why(laptop):

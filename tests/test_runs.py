@@ -9,9 +9,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import typer
 from lab import BARE_TORCH
 from serving import ended, let_pass, started, stored, until
 
+from kernelgate.cli import stack_commands
+from kernelgate.service import bench
 from kernelgate.service.errors import BadInput, Conflict, NotFound
 from kernelgate.service.poll import poll
 from kernelgate.service.records import StackInfo
@@ -166,6 +169,14 @@ def test_requests_are_queued_once_and_run_in_order(user, asked, monkeypatch):
     assert [(run["command"], run["status"]) for run in found[:3]] == [(c, "done") for c in ("poll", "try", "bench")]
     assert found[0]["finished"] <= found[1]["started"] and found[1]["finished"] <= found[2]["started"]
     assert stored(user.home, "SELECT run_id, candidate FROM attempts") == [{"run_id": 2, "candidate": "mine==2.0"}]
+
+
+def test_a_bench_from_the_command_line_counts_its_benchmarks(user, monkeypatch):
+    monkeypatch.setattr(bench, "bench", lambda *_: [{"op": "mine.op"}] * 3)
+    with pytest.raises(typer.Exit):
+        stack_commands.bench(json=True)
+    [run] = stored(user.home, "SELECT summary FROM runs")
+    assert json.loads(run["summary"])["benchmarks"] == 3
 
 
 def test_logs_are_bounded_and_hold_no_password(user):

@@ -82,8 +82,9 @@ def bench(
     """Benchmark every eligible variant against its baseline, and the stack itself. Flips nothing."""
     from kernelgate.service import bench as benchmarks
 
-    with open_session(watchlist, python, with_, find_links, offline) as session:
+    with open_session(watchlist, python, with_, find_links, offline) as session, session.run("bench"):
         rows = benchmarks.bench(session, [*(ops or ()), *(op or ())])
+        session.report.benchmarks += rows
     terminal.dump(rows) if json else views.bench(rows, session.report)
     summary.notes(session.report)
     raise typer.Exit(session.report.exit_code())

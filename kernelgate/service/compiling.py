@@ -49,8 +49,12 @@ def probe(session: Session, names: Sequence[str], archs: Sequence[str]) -> list[
         return found
 
     with session.run("probe"):
+        known = {_cell(row): row["status"] for row in stored(session, (), archs)}
         for row in (row for found in session.each(on) for row in found):
-            rows.setdefault((row["feature"], row["arch"], row["release"]), row)
+            rows.setdefault(_cell(row), row)
+        session.report.probes += [
+            row for cell, row in rows.items() if row["status"] not in (known.get(cell), Status.UNKNOWN)
+        ]
     return list(rows.values())
 
 
@@ -115,6 +119,10 @@ def stored(session: Session, names: Sequence[str], archs: Sequence[str]) -> list
 def entry(row: CompileRow) -> Entry:
     fields = {name: getattr(row, name) for name in ("arch", "status", "reason", "toolchain", "release", "loaded")}
     return {"feature": row.name, **fields, "label": LABEL}
+
+
+def _cell(row: Entry) -> tuple[Any, ...]:
+    return row["feature"], row["arch"], row["release"]
 
 
 def _named(features: list[Entry], names: Sequence[str], toolchains: Collection[str]) -> list[Entry]:

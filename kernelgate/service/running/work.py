@@ -38,8 +38,7 @@ def _requested(session: Session, request: RunRequest) -> None:
         case "bench":
             session.report.benchmarks += bench(session, request.ops)
         case "try":
-            verdict = attempt.try_candidate(session, [requests.release_of(session, request)], None, request.ops, ())
-            session.report.candidates.append({"source": request.source, "status": attempt.TRIED, **verdict})
+            attempt.try_candidate(session, [requests.release_of(session, request)], None, request.ops, ())
 
 
 def _scheduled(session: Session, served: Sequence[ScheduleRow]) -> None:

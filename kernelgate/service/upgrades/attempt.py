@@ -88,7 +88,9 @@ def try_candidate(
         return Attempt(survey.targets(lane, lane.installed), label, op_names, wheel).make(candidate())
 
     with session.run("try"):
-        return merged(session.each(on), [error for error in session.report.errors if "stack" in error])
+        verdict = merged(session.each(on), [error for error in session.report.errors if "stack" in error])
+        session.report.candidates.append({"source": None, "status": TRIED, **verdict})
+    return verdict
 
 
 def _compile_only(session: Session, runtime: Runtime, archs: Sequence[str]) -> Verdict:
