@@ -2,13 +2,16 @@
 
 import getpass
 import threading
+from types import SimpleNamespace
 
 import pytest
 from staged import LARGE, OP, SMALL, STACK, Stack
 
+from kernelgate.cli import flag_commands
 from kernelgate.flags import paths
-from kernelgate.service import pins
+from kernelgate.service import explain, pins
 from kernelgate.service.errors import BadInput, Conflict, NotFound
+from kernelgate.service.records import StackInfo
 from kernelgate.service.session import open_session
 from kernelgate.service.store.schema import FlipRow, RunRow
 
@@ -89,6 +92,13 @@ def test_the_commands(stack, project):
         ("unpin", "fast"),
     ]
     assert "options go after" in flags("--python", "other", "pin", "op", "slow", "--why", "x", code=2).stderr
+
+
+def test_a_fleet_with_several_stacks_and_no_gpu_is_asked_which(monkeypatch):
+    targets = [SimpleNamespace(stack=StackInfo(id=f"s1-{cpu}", description={"cpu": cpu})) for cpu in ("Xeon", "Epyc")]
+    monkeypatch.setattr(explain, "own_stacks", lambda _: targets)
+    with pytest.raises(BadInput, match=r"choose s1-Xeon \(Xeon\) or s1-Epyc \(Epyc\) with --stack"):
+        flag_commands._stack(None, None)
 
 
 def test_a_pin_is_recorded_with_a_run_of_its_own(stack):

@@ -182,8 +182,8 @@ def _stack(session: "Session", given: str | None) -> str:
     found = [target.stack for target in reading.own_stacks(session)]
     found = [stack for stack in found if "gpu" in stack.description] or found
     if len(found) > 1:
-        choices = " or ".join(f"{stack.id} ({stack.description['gpu']})" for stack in found)
-        raise BadInput(f"this machine has several stacks; choose {choices} with --stack")
+        choices = " or ".join(f"{one.id} ({one.description.get('gpu') or one.description['cpu']})" for one in found)
+        raise BadInput(f"there are several stacks here; choose {choices} with --stack")
     return found[0].id
 
 
