@@ -30,11 +30,13 @@ test-gpu: $(DEV)/.ready
 	$(DEV)/bin/pytest tests/gpu $(ARGS)
 
 # Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
+# Left out are tests too slow under the tool, those that profile or capture, and those that run the vendors' kernels.
 TOOL ?= memcheck
+OPS ?= attention linear matmul moving packed quantize softmax sum topk
+UNSANITIZED := billion large compile graph read_in_place baseline cudnn flash efficient
 sanitize: $(DEV)/.ready
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --report-api-errors no --error-exitcode 1 \
-	    $(DEV)/bin/pytest $(foreach op,attention linear matmul quantize softmax,tests/gpu/test_$(op).py) \
-	    -k 'not billion and not compile and not graph and not read_in_place' $(ARGS)
+	    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py) -k '$(UNSANITIZED:%=not % and) test' $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py

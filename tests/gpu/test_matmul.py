@@ -68,12 +68,12 @@ def test_each_wgmma_tile_over_several_waves_with_ragged_edges(shape):
     ("dtype", "out_dtype"),
     [("float16", None), ("bfloat16", torch.float32), ("float8_e4m3fn", None), ("float8_e5m2", torch.float32)],
 )
-@pytest.mark.parametrize("variant", ["stream_k", "wgmma", "wgmma_stream_k"])
+@pytest.mark.parametrize("variant", ["baseline", "stream_k", "wgmma", "wgmma_stream_k"])
 def test_dtypes(variant, dtype, out_dtype):
     a, b = operands(200, 272, 4240, dtype, "nt")
-    for out in (run(variant, a, b, out_dtype=out_dtype), matmul.baseline(a, b, out_dtype=out_dtype)):
-        assert out.dtype == (out_dtype or (torch.bfloat16 if a.itemsize == 1 else a.dtype))
-        assert_product(out, a, b)
+    out = run(variant, a, b, out_dtype=out_dtype)
+    assert out.dtype == (out_dtype or (torch.bfloat16 if a.itemsize == 1 else a.dtype))
+    assert_product(out, a, b)
 
 
 @pytest.mark.parametrize("variant", ["tiled", "persistent_tma", "wgmma"])
