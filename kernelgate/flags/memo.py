@@ -10,6 +10,7 @@ from typing import Any
 Key = tuple[Any, ...]
 
 MOST_KEYS = 4096  # a program with ever-changing shapes starts over
+_MOST_ITEMS = 256  # a longer list, of lengths say, is seldom the same twice, and thousands of them would fill memory
 
 # Arguments that don't fit the op or have hidden state, or a tensor with no storage of its own.
 NO_KEY = (TypeError, RuntimeError)
@@ -29,6 +30,8 @@ def key_maker(torch: Any, function: Callable[..., Any]) -> Callable[..., Key]:
 
     def container(value: Any) -> Key:
         kind = type(value)
+        if kind in (tuple, list, dict) and len(value) > _MOST_ITEMS:
+            raise TypeError
         if kind is tuple or kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
             return kind, *map(argument, value)
         if kind is dict:
