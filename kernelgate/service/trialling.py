@@ -165,9 +165,8 @@ class Trials:
             self._report.trials.append(about | {"status": result.status, "reason": result.reason, "speedup": speedup})
 
     def _buckets(self, name: str) -> dict[str, str]:
-        return {
-            check.case: check.bucket for check in self.target.evidence.of(self.ops[name], []).checks if check.bucket
-        }
+        checks = self.target.evidence.of(self.ops[name], []).checks
+        return {check.case: check.bucket for check in checks if check.bucket}
 
     def _record_rerun(self, op: OpInfo, of: Comparison, bucket: str, pairing: Pairing) -> None:
         target = self.target

@@ -1,8 +1,8 @@
 // Copies from global to shared memory that run by themselves, and the barrier that says when they are done.
 
-using Byte = unsigned char;
+#include "../_cuda/basics.cuh"
 
-unsigned shared_address(const void* local) { return __cvta_generic_to_shared(local); }
+using Byte = unsigned char;
 
 // Weights that are read once then replace each other in L2, and not lines that would have to be written back.
 unsigned long long read_once() {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernelgate.cuda.kernel import Kernel
+from kernelgate.kernels import _cuda
 from kernelgate.kernels._quantize.formats import FORMATS, Quantized
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -60,7 +61,7 @@ def defines(config: Config, format: str, dtype: torch.dtype, hardware: bool, rag
 
 @functools.cache
 def _kernel(config: Config, format: str, dtype: torch.dtype, hardware: bool, ragged: bool, device: int) -> Kernel:
-    return Kernel.from_file(SOURCE, "linear_streaming", device, defines(config, format, dtype, hardware, ragged))
+    return _cuda.load(SOURCE, "linear_streaming", device, **defines(config, format, dtype, hardware, ragged))
 
 
 @functools.lru_cache(maxsize=1024)
