@@ -6,6 +6,8 @@ from kernelgate.kernels._matmul import MatmulHeuristicResult, matmul, matmul_lt,
 from kernelgate.kernels._packed import packed_merge, packed_split
 from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
 from kernelgate.kernels._softmax import softmax
+from kernelgate.kernels._sum import reduce_sum
+from kernelgate.kernels._topk import topk
 
 __all__ = [
     "FP4Linear",
@@ -21,6 +23,8 @@ __all__ = [
     "packed_split",
     "quantize",
     "quantized_linear",
+    "reduce_sum",
     "softmax",
+    "topk",
     "warmup",
 ]

@@ -1,0 +1,47 @@
+"""How a sum's rows are shared among blocks and threads."""
+
+from typing import NamedTuple
+
+from kernelgate.kernels._sum import shapes
+
+THREADS = 512
+FEW_THREADS = 128  # for blocks that load only once, so that an SM has many at different stages
+STAGE_BYTES = 16384
+MOST_CLUSTER = 8
+DEFINES = {"THREADS": THREADS, "FEW_THREADS": FEW_THREADS, "STAGE_BYTES": STAGE_BYTES, "MOST_CLUSTER": MOST_CLUSTER}
+
+_LEAST_PIECE_BYTES = 65536  # a block loads nothing while it starts and while it adds up
+_WAVES = 8  # so that SMs which are idle during the last one cost little
+
+
+class Plan(NamedTuple):
+    blocks: int
+    threads: int
+    pieces: int = 1  # the blocks that share a row
+    cluster: int = 0
+    cooperative: bool = False
+    finish: bool = False  # whether a second kernel adds each row's pieces
+
+
+def kernel_name(variant: str, rows: int, row_bytes: int) -> str:
+    if variant != "plain":
+        return variant
+    return {shapes.NARROW: "lanes_8", shapes.MEDIUM: "lanes_32"}.get(shapes.kind_of(rows, row_bytes), variant)
+
+
+def plan(kernel: str, rows: int, row_bytes: int, at_once: int) -> Plan:
+    """`at_once` is how many blocks of THREADS threads the GPU runs together."""
+    most_pieces = max(1, row_bytes // _LEAST_PIECE_BYTES)
+    match kernel:
+        case "staged":
+            return Plan(-(-rows // (STAGE_BYTES // 8 // row_bytes * 8)), FEW_THREADS)  # as in plain.cu
+        case "lanes_8" | "lanes_32":
+            return Plan(-(-rows * int(kernel.removeprefix("lanes_")) // FEW_THREADS), FEW_THREADS)
+        case "grid":
+            pieces = min(most_pieces, max(1, at_once // rows))
+            return Plan(min(rows * pieces, at_once), THREADS, pieces, cooperative=True)
+        case "cluster":
+            size = next((size for size in (4, 2) if 0.6 * at_once <= rows * size <= 0.9 * at_once), MOST_CLUSTER)
+            return Plan(rows * size, THREADS, size, cluster=size)
+    pieces = min(most_pieces, max(1, _WAVES * at_once // rows))
+    return Plan(rows * pieces, THREADS, pieces, finish=pieces > 1)
