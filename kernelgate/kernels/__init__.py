@@ -1,6 +1,7 @@
 """The bundled ops. Each runs the ordinary PyTorch call until a variant has won on this stack."""
 
 from kernelgate.kernels._attention import attention
+from kernelgate.kernels._copy import copy
 from kernelgate.kernels._linear import FP4Linear, FP6Linear, quantized_linear
 from kernelgate.kernels._matmul import MatmulHeuristicResult, matmul, matmul_lt, warmup
 from kernelgate.kernels._packed import packed_merge, packed_split
@@ -8,6 +9,7 @@ from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_sca
 from kernelgate.kernels._softmax import softmax
 from kernelgate.kernels._sum import reduce_sum
 from kernelgate.kernels._topk import topk
+from kernelgate.kernels._transpose import transpose
 
 __all__ = [
     "FP4Linear",
@@ -15,6 +17,7 @@ __all__ = [
     "MatmulHeuristicResult",
     "Quantized",
     "attention",
+    "copy",
     "dequantize",
     "matmul",
     "matmul_lt",
@@ -26,5 +29,6 @@ __all__ = [
     "reduce_sum",
     "softmax",
     "topk",
+    "transpose",
     "warmup",
 ]

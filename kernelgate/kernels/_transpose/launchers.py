@@ -1,0 +1,60 @@
+"""Launching the transposes."""
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelgate.cuda import tensor_map
+from kernelgate.cuda.kernel import Kernel
+from kernelgate.kernels import _cuda
+from kernelgate.kernels._launch import need_context, on_device
+from kernelgate.kernels._transpose import plans
+from kernelgate.kernels._transpose.shapes import SIDE_BYTES, VECTOR_BYTES
+
+FOLDER = Path(__file__).parent
+_ANY_ADDRESS = ("scalar", "shifted", "fitted")
+_UNSIGNED = {2: 1, 4: 2}  # CU_TENSOR_MAP_DATA_TYPE_UINT16 and UINT32
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*
+_PROMOTE_128B = 2
+
+
+def launch(x: torch.Tensor, variant: str) -> torch.Tensor:
+    x = x.contiguous()
+    if x.data_ptr() % VECTOR_BYTES and variant not in _ANY_ADDRESS:
+        variant = "scalar"  # the one that needs no feature
+    kernel, plan, arguments, turned = _prepared(variant, x.shape, x.itemsize, x.get_device())
+    out = x.new_empty(turned)
+    ends = _maps(x, out, plan.defines["SWIZZLE"]) if plan.kernel == "tma" else (x, out)
+    kernel.launch(plan.blocks, plan.threads, *ends, *arguments, shared=plan.shared)
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    variant: str, shape: torch.Size, itemsize: int, device: int
+) -> tuple[Kernel, plans.Plan, list[Any], tuple[int, ...]]:
+    *batch, rows, cols = shape
+    plan = plans.plan(variant, shape[:-2].numel(), rows, cols, itemsize)
+    kernel = _cuda.load(FOLDER / f"{plan.kernel}.cu", f"transpose_{plan.kernel}", device, **plan.defines)
+    arguments = [(ctypes.c_char * len(packed)).from_buffer_copy(packed) for packed in plan.arguments]
+    return kernel, plan, arguments, (*batch, cols, rows)
+
+
+def _maps(x: torch.Tensor, out: torch.Tensor, swizzle: int) -> tuple[Any, Any]:
+    count, itemsize = x.numel(), x.itemsize
+    with on_device(x):
+        need_context(x)
+        return (
+            _map(x.data_ptr(), count, x.shape[-1], itemsize, swizzle),
+            _map(out.data_ptr(), count, x.shape[-2], itemsize, swizzle),
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _map(address: int, count: int, cols: int, itemsize: int, swizzle: int) -> Any:
+    shape, box = (count // cols, cols), (SIDE_BYTES // itemsize, swizzle // itemsize)
+    kind, mode = _UNSIGNED[itemsize], _SWIZZLES[swizzle]
+    return tensor_map.encode(address, kind, shape, [cols * itemsize], box, mode, _PROMOTE_128B)
