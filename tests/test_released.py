@@ -9,6 +9,7 @@ import sqlite3
 import pytest
 from helpers import ROOT
 from released.machine import example_machine
+from serving import let_pass
 
 import kernelgate
 
@@ -138,6 +139,7 @@ def test_the_service_gives_every_row(release, machine):
 
 
 def test_a_check_goes_on_from_its_evidence_and_keeps_its_pins(machine):
+    let_pass(machine.home, days=400)  # so that it is pruned, as it one day will be
     watchlist = machine.folder / "watchlist.yaml"
     watchlist.write_text(watchlist.read_text().replace("features:\n", "features:\n  later: {symbol: os.getpid}\n"))
     found = machine.ask("check", "--offline")
