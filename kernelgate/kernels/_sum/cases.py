@@ -8,29 +8,42 @@ from kernelgate.kernels._sum import shapes
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# Below this many bytes, torch's kernel may be done sooner than a slow host can launch ours...
+# Below this many bytes, torch's kernel may be done sooner than a slow host can launch ours.
 _LARGE = 2**27
-# ...but on short rows its time goes by elements, and is several times longer.
+# Torch is within a few percent of the limit on these, and we may need a second launch.
+_LARGER = {shapes.MANY_LONG: 2**28, shapes.WHOLE: 2**28}
+# On short rows its time goes by elements, and is several times longer.
 _MANY_ELEMENTS = 2**24
 
 
 def size_class(x: torch.Tensor, dim: shapes.Dim = None) -> str:
-    if (kind := shapes.kind(x, dim)) is None:
+    kind = shapes.kind(x, dim)
+    if kind is None:
         return "other"
-    is_large = x.numel() >= _MANY_ELEMENTS if kind == shapes.SHORT else x.numel() * x.dtype.itemsize >= _LARGE
-    return kind if is_large else "small"
+    return kind if x.numel() >= _fewest_elements(kind, x.dtype) else "small"
+
+
+def _fewest_elements(kind: str, dtype: torch.dtype) -> int:
+    return _MANY_ELEMENTS if kind == shapes.SHORT else _LARGER.get(kind, _LARGE) // dtype.itemsize
 
 
 def timed() -> list[dict[str, Any]]:
     """For each class, the least size, and the shapes on which torch is best or our kernels are worst."""
     cases = [{"rows": 2048, "cols": 131072, "dtype": "bfloat16"}]
     for dtype in DTYPES:
-        name, large = str(dtype).removeprefix("torch."), _LARGE // dtype.itemsize
-        sizes = [(_MANY_ELEMENTS // cols + 1, cols) for cols in (2, 255 // dtype.itemsize)]
-        sizes += [(large // cols + 1, cols) for cols in (129, 1024 // dtype.itemsize, 1001, 4096, 30522)]
-        sizes += [(64, large // 64 + 1)]
-        cases += [{"rows": rows, "cols": cols, "dtype": name} for rows, cols in sizes]
-        cases += [{"rows": 2, "cols": large, "dtype": name, "dim": None}]
+        name = str(dtype).removeprefix("torch.")
+        widths = {
+            shapes.SHORT: (2, 255 // dtype.itemsize),
+            shapes.NARROW: (129, 1024 // dtype.itemsize),
+            shapes.MEDIUM: (1001, 4096),
+            shapes.MANY_LONG: (50257,),
+            shapes.FEW_LONG: (_LARGE // dtype.itemsize // 256 + 1,),
+        }
+        for kind, chosen in widths.items():
+            cases += [
+                {"rows": -(-_fewest_elements(kind, dtype) // cols), "cols": cols, "dtype": name} for cols in chosen
+            ]
+        cases += [{"rows": 1, "cols": _fewest_elements(shapes.WHOLE, dtype), "dtype": name, "dim": None}]
     return cases
 
 

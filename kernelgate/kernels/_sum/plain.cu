@@ -27,13 +27,12 @@ KERNEL(FEW_THREADS) sum_lanes_8(Job job) { sum_side_by_side<8>(job); }
 // A Unit is the widest access that divides a row. So rows lie an odd number of units apart, and neighbouring threads
 // read different banks. Rows of whole vectors may not, and get a vector of padding after every 128 bytes.
 template <typename Unit>
-__device__ void sum_by_threads(const Bits* from, Bits* out, u32 rows, u32 cols, u64 policy, uint4* stage) {
+__device__ void sum_by_threads(const Bits* from, Bits* out, u32 rows, u32 cols, uint4* stage) {
   const auto padded = [](u32 at) { return sizeof(Unit) == 16 ? at + at / 8 : at; };
   const u32 count = rows * cols, vectors = count * sizeof(Bits) / 16, units = cols * sizeof(Bits) / sizeof(Unit);
   for (u32 at = threadIdx.x; at < vectors; at += FEW_THREADS) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(stage + padded(at))), "l"(reinterpret_cast<const uint4*>(from) + at), "l"(policy)
-                 : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 ::"r"(shared_address(stage + padded(at))), "l"(reinterpret_cast<const uint4*>(from) + at) : "memory");
   }
   const u32 rest = vectors * 16 / sizeof(Bits) + threadIdx.x;
   if (rest < count) reinterpret_cast<Bits*>(stage)[rest] = from[rest];
@@ -51,11 +50,11 @@ __device__ void sum_by_threads(const Bits* from, Bits* out, u32 rows, u32 cols, 
 KERNEL(FEW_THREADS) sum_staged(Job job) {
   __shared__ uint4 stage[STAGE_BYTES / 16 * 9 / 8];
   const u32 cols = job.cols, bytes = cols * sizeof(Bits), each = STAGE_BYTES / 8 / bytes * 8;
-  const u64 first = u64(blockIdx.x) * each, policy = cache_policy(job.once);
+  const u64 first = u64(blockIdx.x) * each;
   const u32 rows = min(u64(each), job.rows - first);
   const Bits* from = job.x + first * cols;
-  if (bytes % 16 == 0) sum_by_threads<uint4>(from, job.out + first, rows, cols, policy, stage);
-  else if (bytes % 8 == 0) sum_by_threads<uint2>(from, job.out + first, rows, cols, policy, stage);
-  else if (bytes % 4 == 0) sum_by_threads<u32>(from, job.out + first, rows, cols, policy, stage);
-  else sum_by_threads<Bits>(from, job.out + first, rows, cols, policy, stage);
+  if (bytes % 16 == 0) sum_by_threads<uint4>(from, job.out + first, rows, cols, stage);
+  else if (bytes % 8 == 0) sum_by_threads<uint2>(from, job.out + first, rows, cols, stage);
+  else if (bytes % 4 == 0) sum_by_threads<u32>(from, job.out + first, rows, cols, stage);
+  else sum_by_threads<Bits>(from, job.out + first, rows, cols, stage);
 }

@@ -1,6 +1,6 @@
 // One thread's share of a row's sum. The kernels differ in how they bring the shares together.
 
-#include "../_cuda/asynchronous.cuh"
+#include "../_cuda/basics.cuh"
 #include "../_cuda/elements.cuh"
 
 using Bits = ELEMENT::Bits;
@@ -14,16 +14,7 @@ struct Job {
   float* partials;  // `pieces` for each row, if there is more than one
   u64 rows, cols;
   u32 pieces;  // the blocks that share a row
-  u32 once;    // whether what is read should be the first to leave L2
 };
-
-__device__ inline uint4 load(const uint4* from, u64 policy) {
-  uint4 words;
-  asm("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-      : "l"(from), "l"(policy));
-  return words;
-}
 
 __device__ inline float total(unsigned short half) {
   float values[2];
@@ -52,7 +43,7 @@ __device__ inline float share(const Job& job, u64 row, u32 lane, u32 piece, u32 
   static_assert(LANES >= PER_VECTOR);
   const Bits* from = job.x + row * job.cols;
   const u32 head = min(job.cols, -u64(from) % 16 / sizeof(Bits)), tail = (job.cols - head) % PER_VECTOR;
-  const u64 start = u64(piece) * TILE + lane, step = u64(pieces) * TILE, policy = cache_policy(job.once);
+  const u64 start = u64(piece) * TILE + lane, step = u64(pieces) * TILE;
   const uint4* at = reinterpret_cast<const uint4*>(from + head) + start;
   long long left = (job.cols - head) / PER_VECTOR - start;
   float sum = 0;
@@ -64,7 +55,7 @@ __device__ inline float share(const Job& job, u64 row, u32 lane, u32 piece, u32 
     uint4 loaded[IN_FLIGHT] = {};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (i * LANES < left) loaded[i] = load(at + i * LANES, policy);
+      if (i * LANES < left) loaded[i] = __ldg(at + i * LANES);  // every cache hint slows a long stream
     }
     float batch = total(loaded[0]);
 #pragma unroll
