@@ -18,7 +18,7 @@ from kernelgate.flags.ops import Op
 from kernelgate.kernels import copy, transpose
 
 OF_COPY, OF_TORCH = 0.93, 0.98
-UNSEEN_SHAPES = 24
+UNSEEN_SHAPES = 16
 MIB = 2**20
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

@@ -98,6 +98,7 @@ def test_each_class_of_transpose_has_its_variants():
         (unwritten(4096, 4096, offset=1), "ragged", {"shifted"}),
         (unwritten(2**22, 3), "thin", {"fitted"}),
         (unwritten(3, 5), "small", set()),
+        (unwritten(2**23, 1), "other", set()),
         (unwritten(4096, 4096).T, "other", set()),
         (unwritten(4096, 4096, dtype=torch.int16), "other", set()),
     ):

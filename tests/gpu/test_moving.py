@@ -20,7 +20,7 @@ SHAPES = {
     **dict.fromkeys(("scalar", "padded", "swizzled", "cp_async"), EVEN),
     **dict.fromkeys(("tma_32b", "tma_64b", "tma_128b"), BOXED),
     "shifted": [(65, 67), (3, 127, 129), (2, 128, 65), (2, 129, 64), (250, 131), (2, 120, 67)],
-    "fitted": [(300, 7, 9), (2, 9001, 3), (2, 2, 8200), (1, 512), (600, 1, 1), (2, 63, 300), (2, 8192, 2), (40000, 1)],
+    "fitted": [(300, 7, 9), (2, 9001, 3), (2, 2, 8200), (2, 256), (129, 2, 2), (2, 63, 300), (2, 8192, 2)],
 }
 ALIGNED = ["scalar", "vector", "unrolled", "cp_async", "bulk", "persisting"]
 # One call for each way to launch: the op, the variant, and the input's shape.
@@ -30,7 +30,7 @@ CALLS = [
     (transpose, "shifted", (2, 131, 67)),
     (transpose, "fitted", (2, 999, 3)),
     (copy, "vector", (2, 33, 65)),
-    (copy, "persisting", (2, 33, 65)),
+    (copy, "persisting", (2, 513, 515)),
 ]
 each_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call[1])
 
@@ -145,11 +145,12 @@ def test_what_no_kernel_takes_is_left_to_the_baseline():
 def test_only_a_caller_who_asks_gets_persistence_and_the_set_aside_stays():
     from kernelgate.kernels._copy.launchers import set_aside
 
-    x = noise((4099,))
+    x = noise((2**19 + 3,))
     before = set_aside(x)
     with kernelgate.override({"memory.l2_persistence": True}):
         assert (copy.chosen(x), copy.chosen(x, reused=True)) == ("baseline", "persisting")
         assert_same_bits(copy(x, reused=True), x)
+        assert copy.chosen(x[:999], reused=True) == "baseline"
     with kernelgate.override({"memory.l2_persistence": False}):
         assert copy.chosen(x, reused=True) == "baseline"
     assert set_aside(x) == before
@@ -172,16 +173,19 @@ def test_gradients(call):
     assert torch.equal(torch.autograd.grad(gradient.sum(), x)[0], torch.full_like(x, 2))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("compiler", "dynamic"),
+    [("aot_eager", False), ("aot_eager", True), pytest.param("inductor", True, marks=pytest.mark.slow)],
+)
 @each_call
-def test_variants_compile_as_one_graph(call, dynamic):
+def test_variants_compile_as_one_graph(call, compiler, dynamic):
     op, variant, shape = call
     x = torch.randn(shape, device="cuda", requires_grad=variant != "tma_128b")
     keywords, graphs = {"reused": True} if variant == "persisting" else {}, []
 
     def backend(graph, inputs):
         graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("inductor" if variant == "swizzled" else "aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(compiler)(graph, inputs)
 
     torch.compiler.reset()
     with kernelgate.override({"memory.l2_persistence": True} if keywords else {op.name: variant}):

@@ -13,6 +13,7 @@ from kernelgate.kernels._launch import needs_grad, traceable
 from kernelgate.kernels._transpose import shapes
 
 _PERSISTENCE = "memory.l2_persistence"
+_WORTH_KEEPING = 2**20  # bytes: memory delivers fewer in a fraction of a launch
 # A probe can borrow cuda-bindings, so a feature may be on where this process lacks them.
 _CAN_LAUNCH = bool(find_spec("cuda") and find_spec("cuda.bindings"))
 
@@ -77,7 +78,9 @@ def _add(name: str, suits: Callable[[torch.Tensor], bool], *requires: str) -> No
 
 
 def _asks_to_persist(x: torch.Tensor, *, reused: bool = False) -> bool:
-    return bool(reused) and _CAN_LAUNCH and shapes.is_plain(x) and kernelgate.enabled(_PERSISTENCE, x.device)
+    if not (reused and _CAN_LAUNCH and shapes.is_plain(x)):
+        return False
+    return x.numel() * x.dtype.itemsize >= _WORTH_KEEPING and kernelgate.enabled(_PERSISTENCE, x.device)
 
 
 def _contiguous(x: torch.Tensor) -> bool:

@@ -37,7 +37,7 @@ TIMED: list[dict[str, Any]] = [
     {"shape": [8, 2048, 2048], "dtype": "float16"},
     {"shape": [8192, 4096], "dtype": "float32"},
     # torch is at its best on small matrices, and these leave our tiles emptiest.
-    {"shape": [6000, 72, 72], "dtype": "bfloat16"},
+    *({"shape": [6000, 72, 72], "dtype": dtype} for dtype in ("bfloat16", "float16")),
     *(
         {"shape": shape, "dtype": dtype}
         for shape in ([8191, 4097], [7500, 65, 67], [3, 11_000_001], [500_000, 7, 9])

@@ -10,7 +10,7 @@ _THREADS = 256
 _SCALAR_SIDE = 64  # 16 loads in flight for each thread
 _STAGES, _RUN = 3, 4  # short runs, since blocks that live long drift apart and scatter their accesses
 _SECTOR_BYTES = 32
-_SHIFTED_ROWS = 128  # enough that a sector's worth more is little
+_SHIFTED_COLS = 128  # enough that a vector more in each row is little
 _FITTED_WARPS, _MOST_WARPS = 8, 32
 
 _SHAPE, _FIT = struct.Struct("3q2I"), struct.Struct("8I")  # as in tile.cuh and fitted.cu
@@ -39,7 +39,7 @@ def plan(variant: str, batch: int, rows: int, cols: int, itemsize: int) -> Plan:
         run, shared = _RUN, _STAGES * height * width * itemsize
         kernel, defines = "pipelined", {"ACCESS": vector, "SWIZZLED": 1, "STAGES": _STAGES, "RUN": run}
     elif variant == "shifted":
-        height, sector = _SHIFTED_ROWS, _SECTOR_BYTES // itemsize
+        width, sector = _SHIFTED_COLS, _SECTOR_BYTES // itemsize
         overhang = sector - math.gcd(rows, sector)  # the furthest that a column moves up
         kernel, defines = "shifted", {"SECTOR": sector}
     else:

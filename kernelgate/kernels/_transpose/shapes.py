@@ -30,7 +30,8 @@ def seems_aligned(x: torch.Tensor) -> bool:
 
 
 def are_matrices(x: torch.Tensor) -> bool:
-    return is_plain(x) and x.ndim >= 2 and x.is_contiguous()
+    """With a side of one, a transpose is a copy, and torch knows it."""
+    return is_plain(x) and x.ndim >= 2 and x.shape[-2] > 1 and x.shape[-1] > 1 and x.is_contiguous()
 
 
 def is_thin(x: torch.Tensor) -> bool:
