@@ -11,8 +11,10 @@ KINDS = ("normal", "equal", "rising", "falling", "few values", "masked", "specia
 WARP_COLS, WARP_K = 1024, 16  # 32 registers in each lane, and two lanes for each of the k
 BLOCK_COLS = 16384  # what a block's registers hold, if two blocks are to fit on an SM
 MOST_K = 1024  # segments of 16 then fit in those registers
-# Below this many elements, torch's kernels may be done sooner than a slow host can launch ours.
+# Below this many elements, torch's kernels may be done sooner than a slow host can launch ours...
 _LARGE = 2**21
+# ...unless the rows are this wide, which torch takes many passes over, however few they are.
+_WIDE = 8192
 
 
 def size_class(x: torch.Tensor, k: int) -> str:
@@ -21,7 +23,7 @@ def size_class(x: torch.Tensor, k: int) -> str:
     cols = x.shape[-1]
     if cols > BLOCK_COLS:
         return "long rows"
-    if x.numel() < _LARGE:
+    if x.numel() < _LARGE and cols < _WIDE:
         return "small"
     return "short rows, small k" if cols <= WARP_COLS and k <= WARP_K else "rows"
 
@@ -31,7 +33,7 @@ def _case(rows: int, cols: int, k: int, dtype: torch.dtype, **more: Any) -> dict
 
 
 _SHAPES = [(65536, 256, 8), (4096, 4096, 32), (64, 131072, 50), (1024, 4096, 400)]
-_AWKWARD = [(2100, 1001, 16), (129, 16383, 1024), (1, 16385, 1024)]
+_AWKWARD = [(2100, 1001, 16), (2051, 1023, 1023), (123362, 17, 17), (1, 16385, 1024)]
 CASES = [_case(*shape, dtype) for dtype, shape in itertools.product(DTYPES, _SHAPES + _AWKWARD)]
 CASES += [
     _case(*shape, dtype, kind="distinct", grad=True) for dtype, shape in itertools.product(DTYPES[:2], _SHAPES[:2])
@@ -98,7 +100,8 @@ def inputs(
 
 def reference(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The values, and in place of their indices the input, which any right indices must fit."""
-    return torch.topk(x, k).values, x
+    # On a GPU, torch selects a NaN whose sign bit is set as large, but for a large k sorts it as small.
+    return torch.topk(torch.where(x.isnan(), torch.nan, x), k).values, x
 
 
 def compare(output: tuple[torch.Tensor, torch.Tensor], right: tuple[torch.Tensor, torch.Tensor]) -> bool:

@@ -14,9 +14,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto position = [&](int v) { return first + v * THREADS * PER_VECTOR; };
   auto index = [&](int v) { return position(v) - row.skew(); };
   auto is_whole = [&](int v) { return position(v) >= row.skew() && index(v) + PER_VECTOR <= cols; };
-#if EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 
   uint4 held[VECTORS];
 #pragma unroll

@@ -5,6 +5,7 @@
 // takes the top k of the last level, then of those k segments of the level below, and so on down to the row itself.
 //
 // The host defines ELEMENT, ITEMS, LEVELS (how many there may be), and UNUSED_BITS (at the end of an element's key).
+// Its dynamic shared memory holds the histogram, two lists of `room` candidates, and k segments' numbers.
 
 #include "histogram.cuh"
 #include "share.cuh"
@@ -61,22 +62,19 @@ __device__ u32 select(const Share& share, Histogram histogram, Range range, u32 
   return larger_ones | marks_from(keys, range.low);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT)
-    topk_radix(const __grid_constant__ Levels levels, Bits* values, long long* indices, int last, u32 shift, u32 k,
+extern "C" __global__ void __launch_bounds__(1024)
+    topk_radix(const __grid_constant__ Levels levels, Bits* values, long long* indices, u32 last, u32 shift, u32 k,
                u32 room, bool by_vectors) {
   __shared__ Notes notes;
   extern __shared__ uint4 bins[];
   u64* const list = reinterpret_cast<u64*>(bins + blockDim.x + 1);
   u32* const segments = reinterpret_cast<u32*>(list + 2 * room);
   const Histogram histogram{bins, notes};
-#if EARLY
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 
   Share share;
   share.thread = threadIdx.x, share.threads = blockDim.x;
   Range range;
-  for (int level = LEVELS > 1 ? last : 0;; --level) {
+  for (u32 level = LEVELS > 1 ? last : 0;; --level) {
     const Row row{levels.at[level].data + blockIdx.x * levels.at[level].stride, levels.at[level].cols};
     const bool is_whole = LEVELS == 1 || level == last;
     auto index_at = [&](u32 position) {
@@ -86,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT)
       if (segment >= k) return 0xc0000000 + position;
       return (segments[segment] << shift) + (position & ((1u << shift) - 1)) - row.skew();
     };
+    // Lists the marked elements if they fit, in any order, and returns how many they are.
     auto offer = [&](u32 marks) {
       const u32 offered = __popc(marks);
       u32 slot = marks ? atomicAdd(&notes.count, offered) : 0;

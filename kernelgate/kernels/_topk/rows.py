@@ -6,7 +6,7 @@ VECTOR_BYTES = 16
 
 
 def as_rows(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
-    """The tensor, copied unless its rows are dense and evenly spaced; how many they are, their width and their stride."""
+    """The tensor, copied unless its rows are dense and evenly spaced; and their count, width and stride."""
     cols = x.shape[-1]
     if x.is_contiguous():
         return x, x.numel() // cols, cols, cols

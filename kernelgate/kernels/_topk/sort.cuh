@@ -3,10 +3,10 @@
 
 #include "histogram.cuh"
 
-constexpr u32 FEW = SORT_FEW;      // entries, which take one merge: less than a bucket sort's five barriers cost
+constexpr u32 FEW = 64;      // entries, which take one merge: less than a bucket sort's five barriers cost
 constexpr u32 CROWDED = 64;  // entries in a bucket, where counting them starts to cost more than merging
 
-// Returns the buffer that holds the result. Each thread must have written the slots that it reads first.
+// Returns the buffer that holds the result. Each run of 32 is first read by the warp that wrote it, padded with zeros.
 __device__ inline const u64* merge_sort(u64* from, u64* to, u32 count) {
   __syncwarp();
   for (u32 slot = threadIdx.x; slot < count; slot += blockDim.x) {
