@@ -14,9 +14,6 @@ from playwright.sync_api import expect
 from serving import stored
 
 from kernelgate.flags import paths
-from kernelgate.service.queries import overview
-from kernelgate.service.store import database, schema
-from kernelgate.worker import loaded
 
 PAGES = {
     "/": "NVIDIA H200",
@@ -133,18 +130,6 @@ def test_home_lists_all_that_is_broken(filled, changed, visit):
         "triton 3.1.0 is loaded, but triton 3.6.0 is installed",
     ):
         assert words in " ".join(broken.text_content().split())
-
-
-def test_mismatches_are_those_that_the_stack_itself_finds(home):
-    wheels = ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime", "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nccl-cu13")
-    packages = {"torch": "2.9.0+cu130", "triton": "3.5.0", **dict.fromkeys(wheels, "13.0.88")}
-    reported = {"torch": "2.9.0", "nvrtc": "13.0"}
-    reported |= dict.fromkeys(("triton", "cudart", "headers", "cublas", "cudnn", "nccl"), "1.2")
-    with database.connect(home) as db:
-        db.add(schema.StackRow(id="a", description=packages, loaded=reported, catalogue={}, last_seen=schema.now()))
-        db.commit()
-        found = overview.mismatches(db, "a")
-    assert found == loaded.mismatches(packages, reported) and len(found) == 6
 
 
 def test_the_matrix_is_filtered_and_paged(filled, visit):

@@ -8,9 +8,9 @@ from helpers import write_flags
 
 from kernelgate import enabled
 from kernelgate.flags import gpus
+from kernelgate.flags.libraries import mismatches
 from kernelgate.flags.packages import Installed
 from kernelgate.flags.stack import identify
-from kernelgate.worker.loaded import mismatches
 
 H200 = gpus.Gpu("GPU-aaaa", "NVIDIA H200", "9.0", "16896 cores", "580.1")
 L4 = gpus.Gpu("GPU-bbbb", "NVIDIA L4", "8.9", "7424 cores", "580.1")

@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelgate.benchmarks import registry as benchmarks
 from kernelgate.flags import call_text, lookup, source
+from kernelgate.flags.libraries import mismatches, wheels
 from kernelgate.flags.ops import Case, Op
 from kernelgate.flags.packages import Installed
 from kernelgate.probes import registry
@@ -65,8 +66,8 @@ def compilable(context: Context, task: Json) -> Json:
         if refused := survey.refusal(task, versions):
             return refused
         if name in versions:  # a wheel's version has more parts than its library reports
-            wheels = [] if loaded.mismatches(installed, {name: versions[name]}) else loaded.wheels(name, installed)
-            toolchains[name] = {"release": next(filter(None, wheels), versions[name]), "loaded": versions}
+            found = [] if mismatches(installed, {name: versions[name]}) else wheels(name, installed)
+            toolchains[name] = {"release": next(filter(None, found), versions[name]), "loaded": versions}
     return {"features": features, "toolchains": toolchains}
 
 

@@ -7,18 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Each library, and the wheel that is expected to bring it.
-_WHEELS = {
-    "torch": "torch",
-    "triton": "triton",
-    "nvrtc": "nvidia-cuda-nvrtc",
-    "cudart": "nvidia-cuda-runtime",
-    "headers": "nvidia-cuda-runtime",
-    "cublas": "nvidia-cublas",
-    "cudnn": "nvidia-cudnn",
-    "nccl": "nvidia-nccl",
-}
-
 
 def versions(torch: Any, *, on_gpu: bool) -> tuple[dict[str, str], dict[str, str]]:
     """Each library's own word on its version, and why the others couldn't be asked. A stack needn't have them all."""
@@ -56,26 +44,6 @@ def _ask(readers: dict[str, Callable[[], object]]) -> tuple[dict[str, str], dict
         except Exception as error:
             failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:400]
     return found, failed
-
-
-def wheels(library: str, packages: dict[str, str]) -> list[str]:
-    """The versions of those packages that are expected to bring a library."""
-    return [version for name, version in packages.items() if re.fullmatch(rf"{_WHEELS[library]}(-cu\d+)?", name)]
-
-
-def mismatches(packages: dict[str, str], loaded: dict[str, str]) -> list[str]:
-    found = []
-    for library, wheel in _WHEELS.items():
-        installed = wheels(library, packages)
-        if installed and library in loaded and not any(_agree(version, loaded[library]) for version in installed):
-            found.append(f"{library} {loaded[library]} is loaded, but {wheel} {' and '.join(installed)} is installed")
-    return found
-
-
-def _agree(installed: str, loaded: str) -> bool:
-    """A library often reports fewer parts of its version than its wheel has."""
-    parts = (re.findall(r"\d+", version.partition("+")[0]) for version in (installed, loaded))
-    return all(int(left) == int(right) for left, right in zip(*parts, strict=False))
 
 
 def _triton() -> str:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kernelgate.flags import gpus
+from kernelgate.flags.libraries import mismatches
 from kernelgate.flags.stack import identify
 from kernelgate.status import Status, Unanswerable
 from kernelgate.worker import loaded
@@ -60,14 +61,14 @@ def libraries(context: Context, task: Json) -> Json:
     return refusal(task, versions) or {
         "loaded": versions,
         "unloadable": unloadable,
-        "mismatches": loaded.mismatches(task["description"], versions),
+        "mismatches": mismatches(task["description"], versions),
         "other_ptxas": str(ptxas) if context.gpu and ptxas.is_file() else None,
     }
 
 
 def refusal(task: Json, versions: dict[str, str]) -> Json | None:
     """The result for a candidate whose libraries report other versions than their wheels have."""
-    if wrong := loaded.mismatches(task["expected"], versions):
+    if wrong := mismatches(task["expected"], versions):
         return {"status": Status.UNKNOWN, "reason": "; ".join(wrong), "refused": True}
     return None
 
