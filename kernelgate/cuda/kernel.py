@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from kernelgate.cuda import compiler, headers
 _Attribute = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _STAY = contextlib.nullcontext()
+_RAISING = threading.Lock()  # or one thread might lower the limit on shared memory that another has just raised
 
 
 class DriverError(RuntimeError):
@@ -126,7 +128,7 @@ class Kernel:
 
     def clusters_at_once(self, threads: int, cluster: int, shared: int) -> int:
         """A cluster must lie within one group of SMs, so some SMs may be left over."""
-        self._allow_shared(max(shared, self._shared_allowed))
+        self._allow_shared(shared)
         with self.current():
             config = _config(cluster, threads, cluster, 0, shared)
             return int(call(driver.cuOccupancyMaxActiveClusters, self._function, config))
@@ -154,10 +156,11 @@ class Kernel:
         properties: Any = torch.cuda.get_device_properties(self._device)
         if size > (limit := properties.shared_memory_per_block_optin):
             raise RuntimeError(f"{self.name} needs {size} B of shared memory, and the GPU has {limit}")
-        with self.current():
-            attribute = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(driver.cuFuncSetAttribute, self._function, attribute, size)
-        self._shared_allowed = size
+        with _RAISING, self.current():
+            if size > self._shared_allowed:
+                attribute = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call(driver.cuFuncSetAttribute, self._function, attribute, size)
+                self._shared_allowed = size
 
 
 @functools.lru_cache(maxsize=1024)
