@@ -34,8 +34,9 @@ test-gpu: $(DEV)/.ready
 TOOL ?= memcheck
 OPS ?= attention linear matmul moving packed quantize softmax sum topk
 UNSANITIZED := billion large compile graph read_in_place baseline cudnn flash efficient
-# racecheck would spend minutes in the references' kernels. None of ours has a mangled name.
-ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet,--kernel-name-exclude kns=$(part))
+# racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
+# in code that Triton generates: see docs/performance.md.
+ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
 sanitize: $(DEV)/.ready
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \
