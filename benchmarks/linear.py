@@ -33,7 +33,7 @@ def main() -> int:
             original = torch.nn.Linear(cols, features, bias=False, device=GPU, dtype=torch.bfloat16)
             original.weight.normal_(std=0.02)
             for layer_type, target in TARGETS.items():
-                for format in layer_type.formats:
+                for format in layer_type._formats:
                     layer = layer_type.from_linear(original, format)
                     met += [against_bf16(original, layer, rows, target if has_target else None) for rows in (1, 16)]
     return 0 if all(met) else 1

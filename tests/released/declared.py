@@ -73,6 +73,8 @@ def _python(found):
             name, value = f"python {module.__name__}.{short}", getattr(module, short)
             if isinstance(value, Op):
                 found.add(name, f"op whose flag is {value.name}")
+                for variant in value.variants:
+                    found.add(f"variant {value.name}={variant}")
             signature(found, name, value.baseline if isinstance(value, Op) else value)
             if isinstance(value, type):
                 _members(found, name, value)

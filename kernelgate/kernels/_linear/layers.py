@@ -67,7 +67,7 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class _PackedLinear(torch.nn.Module):
-    formats: ClassVar[tuple[str, ...]]  # the first is the default
+    _formats: ClassVar[tuple[str, ...]]  # the first is the default
 
     weight: torch.nn.Parameter | None  # the master weight, until the layer is frozen
     bias: torch.nn.Parameter | None
@@ -88,9 +88,9 @@ class _PackedLinear(torch.nn.Module):
         quantize_input: bool = False,
     ) -> None:
         super().__init__()
-        self.format = self.formats[0] if format is None else format
-        if self.format not in self.formats:
-            raise ValueError(f"{type(self).__name__}'s format is {' or '.join(self.formats)}, not {format!r}")
+        self.format = self._formats[0] if format is None else format
+        if self.format not in self._formats:
+            raise ValueError(f"{type(self).__name__}'s format is {' or '.join(self._formats)}, not {format!r}")
         self.in_features, self.out_features, self.quantize_input = in_features, out_features, quantize_input
         for name in ("weight_data", "weight_scales", "weight_tensor_scale"):
             self.register_buffer(name, None)
@@ -189,10 +189,10 @@ class _PackedLinear(torch.nn.Module):
 class FP4Linear(_PackedLinear):
     """A linear layer whose weight takes four bits a value: "mxfp4", the default, or "nvfp4"."""
 
-    formats = tuple(name for name, form in FORMATS.items() if form.bits == 4)
+    _formats = tuple(name for name, form in FORMATS.items() if form.bits == 4)
 
 
 class FP6Linear(_PackedLinear):
     """A linear layer whose weight takes six bits a value: "mxfp6_e2m3", the default, or "mxfp6_e3m2"."""
 
-    formats = tuple(name for name, form in FORMATS.items() if form.bits == 6)
+    _formats = tuple(name for name, form in FORMATS.items() if form.bits == 6)
