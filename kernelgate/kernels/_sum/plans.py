@@ -41,7 +41,16 @@ def plan(kernel: str, rows: int, row_bytes: int, at_once: int) -> Plan:
             pieces = min(most_pieces, max(1, at_once // rows))
             return Plan(min(rows * pieces, at_once), THREADS, pieces, cooperative=True)
         case "cluster":
-            size = next((size for size in (4, 2) if 0.6 * at_once <= rows * size <= 0.9 * at_once), MOST_CLUSTER)
+            size = _cluster_size(rows, row_bytes, at_once)
             return Plan(rows * size, THREADS, size, cluster=size)
     pieces = min(most_pieces, max(1, _WAVES * at_once // rows))
     return Plan(rows * pieces, THREADS, pieces, finish=pieces > 1)
+
+
+def _cluster_size(rows: int, row_bytes: int, at_once: int) -> int:
+    """A block to an SM is enough, and a fuller wave may not fit, since a cluster lies in one group of SMs."""
+    for size in (4, 2):
+        if 0.45 * at_once <= rows * size <= 0.65 * at_once:
+            return size
+    # Large clusters make more waves, but are slow to start.
+    return MOST_CLUSTER if row_bytes >= 4 * MOST_CLUSTER * _LEAST_PIECE_BYTES else 2
