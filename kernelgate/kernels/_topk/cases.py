@@ -28,18 +28,19 @@ def size_class(x: torch.Tensor, k: int) -> str:
     return "short rows, small k" if cols <= WARP_COLS and k <= WARP_K else "rows"
 
 
-def _case(rows: int, cols: int, k: int, dtype: torch.dtype, **more: Any) -> dict[str, Any]:
+def _case(shape: tuple[int, int, int], dtype: torch.dtype, **more: Any) -> dict[str, Any]:
+    rows, cols, k = shape
     return {"rows": rows, "cols": cols, "k": k, "dtype": str(dtype).removeprefix("torch."), **more}
 
 
 _SHAPES = [(65536, 256, 8), (4096, 4096, 32), (64, 131072, 50), (1024, 4096, 400)]
 _AWKWARD = [(2100, 1001, 16), (2051, 1023, 1023), (123362, 17, 17), (1, 16385, 1024)]
-CASES = [_case(*shape, dtype) for dtype, shape in itertools.product(DTYPES, _SHAPES + _AWKWARD)]
+CASES = [_case(shape, dtype) for dtype, shape in itertools.product(DTYPES, _SHAPES + _AWKWARD)]
 CASES += [
-    _case(*shape, dtype, kind="distinct", grad=True) for dtype, shape in itertools.product(DTYPES[:2], _SHAPES[:2])
+    _case(shape, dtype, kind="distinct", grad=True) for dtype, shape in itertools.product(DTYPES[:2], _SHAPES[:2])
 ]
 EDGES = [
-    _case(len(KINDS) + 1, cols, k, dtype, kind="mixed", layout=layout)
+    _case((len(KINDS) + 1, cols, k), dtype, kind="mixed", layout=layout)
     for cols, k, dtype, layout in (
         (1, 1, torch.float32, "dense"),
         (255, 8, torch.bfloat16, "dense"),
