@@ -92,7 +92,7 @@ def replayed(work: Callable[[], object]) -> Callable[[], None]:
 
 def reuse() -> None:
     """Each side has its own buffer, or the lines that one leaves in L2 would serve the other."""
-    if copy.chosen(torch.ones(8, device=GPU), reused=True) != "persisting":
+    if copy.chosen(torch.ones(MIB, device=GPU), reused=True) != "persisting":
         return
     print(
         "8 copies of a buffer, with 128 MiB of other traffic after each: reused=True, against the same kernel without"

@@ -1,4 +1,4 @@
-// cp.async keeps STAGES of a thread's EACH vectors in flight. A thread reads only what it loaded, so none waits for another.
+// cp.async keeps STAGES of a thread's EACH vectors in flight. Each reads only its own, so there is no barrier.
 
 #include "../_cuda/asynchronous.cuh"
 #include "run.cuh"

@@ -1,4 +1,4 @@
-// From a misaligned address: each vector is cut out of two aligned ones. The second is its neighbour's first, so L1 has it.
+// From a misaligned address: each vector is cut out of two aligned ones. Neighbours share these through L1.
 
 #include "run.cuh"
 

@@ -1,7 +1,7 @@
 // For matrices that would leave a square tile mostly empty. The tile is chosen at run time: several whole matrices, or
 // a stretch of a thin one. Threads count through it in the input's order to load, and in the output's to store.
 //
-// Finding an element costs more than moving it. So WHOLE_ROWS and WHOLE_COLS say on which sides there are no gaps to skip.
+// Finding an element costs more than moving it. So WHOLE_ROWS and WHOLE_COLS say which side has no gaps to skip.
 
 #include "tile.cuh"
 

@@ -1,6 +1,6 @@
 // Any sizes at any address, still with 128-bit accesses. Needs ROWS, COLS, THREADS and SECTOR.
 //
-// Each row of a tile is loaded as the aligned vectors that cover it, so it lies in shared memory with a shift of its own.
+// Each row of a tile is loaded as the aligned vectors that cover it, so in shared memory it has a shift of its own.
 // Each column is moved up until it starts on a sector of the output, since a sector that two blocks share is written
 // twice. So the tile has a sector's worth of rows more, at its top.
 

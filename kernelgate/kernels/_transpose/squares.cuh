@@ -1,5 +1,6 @@
 // A tile in shared memory that is filled by rows, and emptied in squares of ACCESS × ACCESS elements, each of which one
-// thread turns in its registers. Needs ROWS, COLS, THREADS, ACCESS and SWIZZLED. ACCESS divides both of the input's sizes.
+// thread turns in its registers. Needs ROWS, COLS, THREADS, ACCESS and SWIZZLED.
+// ACCESS must divide both of the input's sizes.
 
 #include "tile.cuh"
 
@@ -25,7 +26,8 @@ __device__ inline void for_each_load(const Element* x, const Shape& shape, Corne
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     int below = i * ROWS_AT_ONCE;
-    if (row + below < height) visit(i, slot(row + below, chunk), reinterpret_cast<const Chunk*>(x + below * shape.cols));
+    auto from = reinterpret_cast<const Chunk*>(x + below * shape.cols);
+    if (row + below < height) visit(i, slot(row + below, chunk), from);
   }
 }
 

@@ -6,7 +6,7 @@
 
 constexpr int BOX = SWIZZLE / BYTES, TILE_BYTES = ROWS * COLS * BYTES, VECTORS = TILE_BYTES / 16 / THREADS;
 
-// Boxes follow one another. TMA exchanges the 16-byte parts of each 128 bytes according to the next bits of the address.
+// Boxes follow one another. TMA exchanges the 16-byte parts of each 128 bytes by the next bits of the address.
 template <int HEIGHT>
 __device__ inline u32 offset(u32 row, u32 col) {
   u32 plain = (col / BOX * HEIGHT + row) * SWIZZLE + col % BOX * BYTES;
@@ -39,7 +39,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   constexpr int STEP = THREADS / ROWS * PER_VECTOR;
   Vector held[VECTORS];
 #pragma unroll
-  for (int i = 0; i < VECTORS; ++i) held[i] = *reinterpret_cast<Vector*>(tile + offset<ROWS>(my_row, my_col + i * STEP));
+  for (int i = 0; i < VECTORS; ++i) {
+    held[i] = *reinterpret_cast<Vector*>(tile + offset<ROWS>(my_row, my_col + i * STEP));
+  }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) {
