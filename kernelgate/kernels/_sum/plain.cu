@@ -1,5 +1,6 @@
 // Sums that need none of CUDA's headers: with blocks, a warp, a quarter of one, or a thread for each row.
 
+#include "../_cuda/asynchronous.cuh"
 #include "share.cuh"
 
 __device__ float block_sum(float value) {
@@ -31,12 +32,12 @@ __device__ void sum_by_threads(const Bits* from, Bits* out, u32 rows, u32 cols, 
   const auto padded = [](u32 at) { return sizeof(Unit) == 16 ? at + at / 8 : at; };
   const u32 count = rows * cols, vectors = count * sizeof(Bits) / 16, units = cols * sizeof(Bits) / sizeof(Unit);
   for (u32 at = threadIdx.x; at < vectors; at += FEW_THREADS) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 ::"r"(shared_address(stage + padded(at))), "l"(reinterpret_cast<const uint4*>(from) + at) : "memory");
+    load_async(shared_address(stage + padded(at)), reinterpret_cast<const uint4*>(from) + at);
   }
+  commit_loads();
   const u32 rest = vectors * 16 / sizeof(Bits) + threadIdx.x;
   if (rest < count) reinterpret_cast<Bits*>(stage)[rest] = from[rest];
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_loads<0>();
   __syncthreads();
   for (u32 row = threadIdx.x; row < rows; row += FEW_THREADS) {
     float sum = 0;
