@@ -52,6 +52,7 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
     b_spills = 3 * n * steps * LINE > gpu.l2_bytes  # so each band of tiles fetches it again
     memory_line, l2_line = steps * LINE / (_MEMORY_SHARE * gpu.memory_pace), steps * _L2_LINE / sms
     whole = shared = (math.inf, options[0], 0)
+    never, always = splitting is Splitting.NEVER, splitting is Splitting.ALWAYS
     for option in options:
         tile_m, tile_n, _, _, stages, cluster_m, cluster_n = option.tile
         if (cluster_m > 1 and tile_m * cluster_m >= 2 * m) or (cluster_n > 1 and tile_n * cluster_n >= 2 * n):
@@ -62,6 +63,8 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
         bands = 1 + int(tiles_m / (workers * tile_n * cluster_n / (tile_m * cluster_m)) ** 0.5) if b_spills else 1
         traffic = (l2_line * (m * tiles_n * a_waste + n * tiles_m * b_waste)) ** 4
         traffic += (memory_line * (m + n * bands)) ** 4
+        if (least := traffic**0.25) >= shared[0] or (least >= whole[0] and not always):
+            continue  # its traffic alone takes longer than a plan in hand
         busy = max(option.cycles, _SM_LINE * (rows * a_waste + (n if n < tile_n else tile_n) * b_waste))
         resident, waves, last = -(-workers * cluster // sms), tiles // workers, tiles % workers
         pace, end = max(busy * resident, _LATENCY / stages), _TILE_END * tile_m * tile_n
@@ -70,7 +73,7 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
         cycles = ((chain + tail) ** 4 + traffic) ** 0.25
         if cycles < whole[0]:
             whole = (cycles, option, 0)
-        if not last or splitting is Splitting.NEVER:
+        if not last or never:
             continue
         # With a whole number of sharers for each tile, they all keep in step along K, and write half as many sums.
         sharers, pieces = min(workers // last, max(2, steps // 2)) * last, 1
@@ -82,6 +85,6 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
             cycles += _FIX_UP + _FIX_UP_SLOT * sharers / last + partials
             if cycles < shared[0]:
                 shared = (cycles, option, sharers)
-    bar = math.inf if splitting is Splitting.ALWAYS else whole[0]
+    bar = math.inf if always else whole[0]
     _, option, sharers = shared if shared[0] < bar else whole
     return lay_out(m, n, k, option.tile, option.workers, sharers)
