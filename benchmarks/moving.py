@@ -105,10 +105,9 @@ def reuse() -> None:
             other.neg()
 
     for size in (8, 16, 64):
-        plain, kept = (
-            replayed(functools.partial(laps, move, random_tensor((size * MIB // 4,), torch.float32)))
-            for move in (copy.function("vector"), functools.partial(copy, reused=True))
-        )
+        x, twin = random_tensor((2, size * MIB // 4), torch.float32)  # a graph doesn't keep its inputs alive
+        plain = replayed(functools.partial(laps, copy.function("vector"), x))
+        kept = replayed(functools.partial(laps, functools.partial(copy, reused=True), twin))
         show(f"  {size} MiB", pair(plain, kept))
 
 
