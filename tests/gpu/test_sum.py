@@ -72,7 +72,7 @@ def test_a_whole_tensor_and_the_last_of_any_number_of_dims(variant):
 
 
 def test_large_sums_are_accurate_and_the_same_every_time(variant):
-    x = torch.rand({"staged": (2**18, 63), "cluster": (50, 2**19 + 1)}.get(variant, (2, 2**24 + 1)), device="cuda")
+    x = torch.rand({"staged": (2**18, 63), "cluster": (55, 2**19 + 1)}.get(variant, (2, 2**24 + 1)), device="cuda")
     first = reduce_sum(x, -1)
     torch.testing.assert_close(first.double(), x.double().sum(-1), rtol=1e-6, atol=0)
     assert all(torch.equal(reduce_sum(x, -1), first) for _ in range(20))

@@ -37,7 +37,7 @@ def timed() -> list[dict[str, Any]]:
             shapes.NARROW: (129, 1024 // dtype.itemsize),
             shapes.MEDIUM: (1001, 4096),
             shapes.MANY_LONG: (50257,),
-            shapes.FEW_LONG: (_LARGE // dtype.itemsize // 256 + 1,),
+            shapes.FEW_LONG: (_LARGE // dtype.itemsize // 51 + 1,),  # too many rows for one wave of clusters
         }
         for kind, chosen in widths.items():
             cases += [

@@ -48,9 +48,9 @@ def plan(kernel: str, rows: int, row_bytes: int, at_once: int) -> Plan:
 
 
 def _cluster_size(rows: int, row_bytes: int, at_once: int) -> int:
-    """A block to an SM is enough, and a fuller wave may not fit, since a cluster lies in one group of SMs."""
+    """A block to an SM is enough, and a full wave may not fit, since a cluster lies in one group of SMs."""
     for size in (4, 2):
-        if 0.45 * at_once <= rows * size <= 0.65 * at_once:
+        if 0.45 * at_once <= rows * size <= 0.76 * at_once:
             return size
     # Large clusters make more waves, but are slow to start.
     return MOST_CLUSTER if row_bytes >= 4 * MOST_CLUSTER * _LEAST_PIECE_BYTES else 2
