@@ -35,14 +35,21 @@ def hostile(rows, cols, dtype):
     return x
 
 
+def for_reference(*tensors):
+    """Small ones go to the CPU: racecheck is slow on torch's own reductions, and finds hazards in them."""
+    return [tensor.detach().cpu() if tensor.numel() < 2**20 else tensor.detach() for tensor in tensors]
+
+
 def assert_softmax(y, x):
-    expected = torch.softmax(x.detach().double(), -1).to(x.dtype)
+    y, x = for_reference(y, x)
+    expected = torch.softmax(x.double(), -1).to(x.dtype)
     info = torch.finfo(x.dtype)
     torch.testing.assert_close(y, expected, rtol=max(info.eps, 2e-5), atol=info.tiny * info.eps, equal_nan=True)
 
 
 def assert_gradient(dx, y, dy):
-    info, y, dy = torch.finfo(y.dtype), y.detach().double(), dy.double()
+    dx, y, dy = for_reference(dx, y, dy)
+    info, y, dy = torch.finfo(y.dtype), y.double(), dy.double()
     expected = y * (dy - (y * dy).sum(-1, keepdim=True))
     assert torch.equal(dx.isnan(), expected.isnan())
     # Where dy is close to the sum, the sum's own rounding is all that is left.
@@ -61,14 +68,14 @@ def run_both_ways(variant, x):
         assert_gradient(*torch.autograd.grad(y, x, dy), y, dy)
 
 
-@pytest.mark.parametrize(("variant", "cols"), [(name, cols) for name, widths in WIDTHS.items() for cols in widths])
+@pytest.mark.parametrize(("variant", "cols"), [*ORDINARY.items(), ("warp", 7), ("warp", 16), ("warp", 197)])
 def test_results_and_gradients_are_torchs_in_every_element(variant, cols):
-    run_both_ways(variant, hostile(9, cols, torch.bfloat16))
+    run_both_ways(variant, hostile(7, cols, torch.bfloat16))
 
 
 @pytest.mark.parametrize("variant", WIDTHS)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_other_dtypes_on_large_inputs(variant, dtype):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_dtype_on_large_inputs(variant, dtype):
     for cols in WIDTHS[variant]:
         run_both_ways(variant, hostile(9 + 2**20 // cols, cols * 2 // dtype.itemsize, dtype))
 
@@ -157,7 +164,12 @@ def test_what_a_variant_cannot_do_is_left_to_the_baseline(variant):
         for args in ((x, 0), (x[:0],), (x.double(),), (x.cpu(),), (x[0, 0],)):
             assert softmax.chosen(*args) == "baseline"
         with torch.autocast("cuda"):
-            assert softmax(x).dtype == torch.float32
+            assert softmax.chosen(x) == "baseline"
+
+
+def test_vmap_is_left_to_the_baseline():
+    x = scores("warp")
+    with kernelgate.override({"softmax": "warp"}):
         assert_softmax(torch.vmap(softmax)(x), x)
 
 

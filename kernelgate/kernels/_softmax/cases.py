@@ -55,7 +55,9 @@ def timed() -> list[dict[str, Any]]:
     for dtype in DTYPES:
         # Ragged and just past the class below: the threads are at their emptiest, and no access is aligned.
         awkward = [33, *(limit // dtype.itemsize + 9 for limit, _ in _CLASSES)]
-        cases += [_case(cols, dtype) for cols in (*awkward, BLOCK // 2 // dtype.itemsize + 9)]
+        # Where variants part ways within a class: Triton's largest block, and a cluster of 8 with one block on an SM.
+        crowded = [size // dtype.itemsize + 9 for size in (BLOCK // 2, CLUSTER * 3 // 4)]
+        cases += [_case(cols, dtype) for cols in (*awkward, *crowded)]
         cases += [_case(_WIDE, dtype, 1), _case(200019, dtype, 128)]
         cases += [_case(cols, dtype, grad=True) for cols in awkward]
     return cases
