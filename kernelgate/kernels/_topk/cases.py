@@ -34,7 +34,7 @@ def _case(shape: tuple[int, int, int], dtype: torch.dtype, **more: Any) -> dict[
 
 
 _SHAPES = [(65536, 256, 8), (4096, 4096, 32), (64, 131072, 50), (1024, 4096, 400)]
-_AWKWARD = [(2100, 1001, 16), (2051, 1023, 1023), (123362, 17, 17), (1, 16385, 1024)]
+_AWKWARD = [(2100, 1001, 16), (2051, 1023, 1023), (123362, 17, 17), (512, 16385, 1024)]
 CASES = [_case(shape, dtype) for dtype, shape in itertools.product(DTYPES, _SHAPES + _AWKWARD)]
 CASES += [
     _case(shape, dtype, kind="distinct", grad=True) for dtype, shape in itertools.product(DTYPES[:2], _SHAPES[:2])

@@ -6,6 +6,20 @@
 constexpr u32 FEW = 64;      // entries, which take one merge: less than a bucket sort's five barriers cost
 constexpr u32 CROWDED = 64;  // entries in a bucket, where counting them starts to cost more than merging
 
+// A binary search in a sorted run of 1 to `most` entries. `most` is a power of two, and at least 32.
+__device__ inline u32 count_larger(const u64* run, u32 length, u32 most, u64 entry) {
+  u32 passed = 0;
+  auto advance = [&](u32 step) {
+    const u32 next = min(passed + step, length);
+    if ((run + next)[-1] > entry) passed = next;
+  };
+#pragma unroll 1
+  for (u32 step = most; step > 32; step /= 2) advance(step);
+#pragma unroll
+  for (u32 step = 32; step; step /= 2) advance(step);
+  return passed;
+}
+
 // Returns the buffer that holds the result. Each run of 32 is first read by the warp that wrote it, padded with zeros.
 __device__ inline const u64* merge_sort(u64* from, u64* to, u32 count) {
   __syncwarp();
@@ -27,12 +41,9 @@ __device__ inline const u64* merge_sort(u64* from, u64* to, u32 count) {
     to = from, from = runs;
     for (u32 slot = threadIdx.x; slot < count; slot += blockDim.x) {
       const u64 entry = from[slot];
-      const u32 other = (slot & -run) ^ run, end = min(count, other + run);
-      u32 passed = other;
-      for (u32 step = run; step; step /= 2) {
-        if (passed + step <= end && from[passed + step - 1] > entry) passed += step;
-      }
-      to[(slot & ~run) + passed - other] = entry;
+      const u32 other = (slot & -run) ^ run;
+      const u32 ahead = other < count ? count_larger(from + other, min(run, count - other), run, entry) : 0;
+      to[(slot & ~run) + ahead] = entry;
     }
     __syncthreads();
   }
