@@ -1,5 +1,7 @@
 """The packed ops with no GPU: the baselines, and the kernels compiled for each architecture or interpreted."""
 
+import re
+
 import pytest
 import torch
 
@@ -149,6 +151,7 @@ def test_buckets_are_a_few_classes():
     assert size_class(64, on_a_device) == size_class(8192, [0] * 4096) == "wide rows"
     assert size_class(60, on_a_device) == size_class(2049, on_a_device) == "narrow or ragged rows"
     assert size_class(64, [0] * 32) == size_class(64, torch.zeros(32)) == "few listed segments"
+    assert cases.split_class(torch.empty(2**15, 1024, device="meta"), [0] * 8, None) == cases.LARGE_LISTED
     assert size_class(64, [0] * 40_000) == "countless segments"
 
 
@@ -177,7 +180,8 @@ def test_the_triton_kernels_in_the_interpreter(project):
                 b, segments = b if has_b else None, Segments(good, bad, 6, 5)
                 x = launchers.merge(variant, a, b, *segments)
                 assert torch.equal(x, plain.merge(a, b, segments))
-                assert all(map(torch.equal, launchers.split(variant, x, *segments, 1, 2), plain.split(x, segments, 1, 2)))
+                sides = launchers.split(variant, x, *segments, 1, 2)
+                assert all(map(torch.equal, sides, plain.split(x, segments, 1, 2)))
         print("right")
     """
     assert project.python(program, TRITON_INTERPRET="1").stdout == "right\n"
@@ -204,10 +208,19 @@ def test_the_cuda_kernels_compile(arch):
     is_recent = arch != "sm_80"
     assert ("griddepcontrol.launch_dependents" in ptx("edges")) == is_recent
     for split in (0, 1):
-        vectors = ptx("vectors", SPLIT=split, **tiles.choose(16, bulk=False).defines)
+        vectors = ptx("vectors", SPLIT=split, **tiles.choose(16, 16, bulk=False).defines)
         assert ".v4." in vectors and "vote.sync.ballot" in vectors
         if is_recent:
             assert vectors.index("ld.global") < vectors.index("griddepcontrol.wait")
-            bulk = ptx("bulk", SPLIT=split, **tiles.choose(16, bulk=True).defines)
+            bulk = ptx("bulk", SPLIT=split, **tiles.choose(16, 16, bulk=True).defines)
             assert "cp.async.bulk.shared" in bulk and "cp.async.bulk.global" in bulk
-    assert "16 " in ptx("vectors", SPLIT=0, **tiles.choose(2, bulk=True).defines)
+
+
+@pytest.mark.parametrize(
+    ("source", "run", "instruction"),
+    [(8, 8, "st.global.v2"), (4, 4, r"st.global.[ub]32"), (4, 2, "shf.r"), (2, 2, r"st.global.[ub]16")],
+)
+def test_lesser_alignments_get_narrower_kernels(source, run, instruction):
+    form = tiles.choose(source, run, bulk=True)
+    ptx = compiler.build(compiler.read(tiles.FOLDER / f"{form.name}.cu"), "sm_90a", form.defines | {"SPLIT": 0}).ptx
+    assert re.search(instruction, ptx)

@@ -2,9 +2,6 @@
 // A block is one warp. Defines: SPLIT; TILE, in bytes.
 
 #include "runs.cuh"
-#ifndef HINT
-#define HINT 0
-#endif
 
 extern "C" __global__ void __launch_bounds__(32) packed_bulk(const __grid_constant__ Problem problem) {
   __shared__ alignas(128) uint4 staged[TILE / 16];
@@ -18,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(32) packed_bulk(const __grid_consta
     barrier_init(arrived, 1);
     show_to_tma();
     barrier_expect(arrived, tile.end - tile.begin);
-    load_bulk(stage, tile.source + tile.begin, tile.end - tile.begin, arrived, cache_policy(HINT & 1));
+    load_bulk(stage, tile.source + tile.begin, tile.end - tile.begin, arrived, cache_policy(false));
   }
   __syncwarp();
 
@@ -29,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(32) packed_bulk(const __grid_consta
     i64 from = max(tile.start(run), at), until = min(tile.start(min(run + 1, tile.runs)), tile.end);
     char* to = from < until ? tile.target(run) + from : nullptr;
     if (tile.source) barrier_wait(arrived, 0);
-    if (to) store_bulk(to, stage + (from - tile.begin), until - from, cache_policy(HINT & 2));
+    if (to) store_bulk(to, stage + (from - tile.begin), until - from, cache_policy(false));
     at = __shfl_sync(~0u, until, 31);
   }
   await_stores<0>();

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from kernelgate.kernels._launch import needs_grad
-from kernelgate.kernels._packed.plain import FEW_SEGMENTS
+from kernelgate.kernels._packed.plain import FEW_SEGMENTS, row_bytes
 
-# One block adds up the lengths. Beyond this many, torch's sum over the whole GPU catches up.
+# The work of edges.cu grows with the square of the segments. Up to this many, it takes a few microseconds.
 _MANY_SEGMENTS = 32768
-# Bytes. Narrower rows let a tile hold more runs than a warp can give to the copy engine in two turns.
+# Bytes. With narrower rows, a tile may hold so many runs that giving each to the copy engine costs more than it saves.
 WIDE = 256
+# With lists, torch.cat is one launch against our upload and two. It takes this much to make up for them.
+_SEVERAL, _LARGE = 4, 2**27
+LARGE_LISTED = "few listed segments, large"
 
 
 def merge_class(a: Any, b: Any, a_lengths: Any, b_lengths: Any, **_: object) -> str:
@@ -19,28 +22,30 @@ def merge_class(a: Any, b: Any, a_lengths: Any, b_lengths: Any, **_: object) -> 
         return "zeros"  # the baseline's backward pass needn't read them
     if isinstance(b, Tensor) and not b.is_contiguous():
         return "strided"
-    return split_class(a, a_lengths, b_lengths)
+    return _size_class(a, b, a_lengths, b_lengths)
 
 
 def split_class(x: Any, a_lengths: Any, b_lengths: Any, *_: object, **__: object) -> str:
+    return _size_class(x, None, a_lengths, b_lengths)
+
+
+def _size_class(x: object, more: object, a_lengths: object, b_lengths: object) -> str:
     if not isinstance(x, Tensor) or not isinstance(a_lengths, (Tensor, list, tuple)):
         return "invalid"
     segments = a_lengths.numel() if isinstance(a_lengths, Tensor) else len(a_lengths)
     if segments > _MANY_SEGMENTS:
         return "countless segments"
     if not (_is_on_gpu(a_lengths) or _is_on_gpu(b_lengths)) and segments <= FEW_SEGMENTS:
-        return "few listed segments"
-    size = row_bytes(x)
-    if size == 0:
+        size = (x.numel() + (more.numel() if isinstance(more, Tensor) else 0)) * x.itemsize
+        return LARGE_LISTED if segments >= _SEVERAL and size >= _LARGE and is_wide(x) else "few listed segments"
+    if row_bytes(x) == 0:
         return "empty rows"
-    return "wide rows" if size >= WIDE and size % 16 == 0 else "narrow or ragged rows"
+    return "wide rows" if is_wide(x) else "narrow or ragged rows"
 
 
-def row_bytes(x: Tensor) -> int:
-    size = x.itemsize
-    for extent in x.shape[1:]:
-        size *= extent
-    return size
+def is_wide(x: Tensor) -> bool:
+    size = row_bytes(x)
+    return size >= WIDE and size % 16 == 0
 
 
 def _is_on_gpu(lengths: object) -> bool:
@@ -131,7 +136,8 @@ def traffic(rows: int, width: int, dtype: str, grad: bool = False, **_: object) 
 
 
 def _timed(dtype: str, width: int, segments: int, grad: bool) -> dict[str, Any]:
-    rows = 2**27 // traffic(1, width, dtype, grad) * 2
+    size = 2**28 if width >= 128 else 2**26  # torch's index for the narrowest rows is larger than they are
+    rows = size // traffic(1, width, dtype, grad)
     return {"rows": rows, "width": width, "segments": segments, "dtype": dtype, "grad": grad}
 
 
@@ -148,6 +154,7 @@ TIMED = [
         ("float32", 31, 512),
     )
 ]
+TIMED += [_timed(dtype, 1024, _SEVERAL, False) | {"lengths": "list"} for dtype in ("bfloat16", "float16", "float32")]
 
 _SMALL = {"rows": 37, "segments": 5, "dtype": "bfloat16"}
 EDGES = [

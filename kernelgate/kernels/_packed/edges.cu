@@ -1,23 +1,27 @@
-// The table of edges that runs.cuh reads, by the first block. Any other blocks write a split's padding.
+// The table of edges that runs.cuh reads, a segment for each thread. Any further blocks write a split's padding.
+//
+// Each block adds up the earlier blocks' lengths for itself: for thousands of segments that is quicker than waiting.
+// Lengths are clamped and the last edge is the total, so whatever they hold, the runs cover each side exactly once.
 
 #include "runs.cuh"
 
-struct Lengths {
-  const char* values;
+constexpr int IN_FLIGHT = 4;
+
+struct Side {
+  const char* lengths;
   i64 stride, itemsize;
   i64 total;  // rows
   char* padding;
   i64 padding_bytes;
 
-  __device__ i64 at(i64 segment) const {
-    const char* value = values + segment * stride * itemsize;
-    return min(max(itemsize == 8 ? *(const i64*)value : *(const int*)value, 0ll), total);
+  __device__ i64 length(int segment) const {
+    // Either type with no branch, so that several loads can be in flight: an int32 is read twice, and shifted back.
+    const u32* at = (const u32*)(lengths + segment * stride * itemsize);
+    return min(max(i64(u64(at[itemsize / 8]) << 32 | at[0]) >> (64 - 8 * itemsize), 0ll), total);
   }
 };
 
-constexpr int THREADS = 1024, EACH = 4;
-
-__device__ i64 warp_prefix(i64 value) {
+__device__ inline i64 warp_prefix(i64 value) {
   for (int step = 1; step < 32; step *= 2) {
     i64 below = __shfl_up_sync(~0u, value, step);
     if (threadIdx.x % 32 >= step) value += below;
@@ -25,47 +29,51 @@ __device__ i64 warp_prefix(i64 value) {
   return value;
 }
 
-__device__ void clear(char* to, i64 bytes) {
-  i64 thread = i64(blockIdx.x - 1) * blockDim.x + threadIdx.x, threads = i64(gridDim.x - 1) * blockDim.x;
+__device__ inline void clear(char* to, i64 bytes, i64 thread, i64 threads) {
   i64 head = min(bytes, i64(-u64(to) % 16)), vectors = (bytes - head) / 16, tail = head + 16 * vectors;
+#pragma unroll 1
   for (i64 i = thread; i < vectors; i += threads) ((uint4*)(to + head))[i] = uint4{};
   if (thread < head) to[thread] = 0;
   if (tail + thread < bytes) to[tail + thread] = 0;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    packed_edges(Lengths a, Lengths b, longlong2* edges, i64 segments, i64 row_bytes) {
+struct Sides {
+  Side at[2];
+};
+
+// Even blocks take a, and odd ones b.
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    packed_edges(const __grid_constant__ Sides sides, i64* edges, i64 segments, i64 row_bytes, i64 summing) {
   admit_copy();
-  if (blockIdx.x > 0) {
-    clear(a.padding, a.padding_bytes);
-    clear(b.padding, b.padding_bytes);
+  const Side& side = sides.at[blockIdx.x % 2];
+  int block = blockIdx.x / 2, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  if (block >= summing) {
+    clear(side.padding, side.padding_bytes, (block - summing) * blockDim.x + threadIdx.x,
+          (gridDim.x / 2 - summing) * blockDim.x);
     return;
   }
-  __shared__ longlong2 of_warps[THREADS / 32];
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  longlong2 done{};
-  for (i64 base = 0; base < segments; base += blockDim.x * EACH) {
-    i64 first = base + threadIdx.x * EACH;
-    longlong2 lengths[EACH], own{};
+  int segment = block * blockDim.x + threadIdx.x, count = segments;
+  i64 own = 0, earlier = 0;
+#pragma unroll 1
+  for (int last = segment; last >= 0; last -= IN_FLIGHT * blockDim.x) {
+    i64 lengths[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      lengths[i] = first + i < segments ? longlong2{a.at(first + i), b.at(first + i)} : longlong2{};
-      own = {own.x + lengths[i].x, own.y + lengths[i].y};
-    }
-    longlong2 in_warp{warp_prefix(own.x), warp_prefix(own.y)};
-    if (lane == 31) of_warps[warp] = in_warp;
-    __syncthreads();
-    longlong2 sum = lane < blockDim.x / 32 ? of_warps[lane] : longlong2{};
-    __syncthreads();
-    longlong2 in_block{warp_prefix(sum.x), warp_prefix(sum.y)};
-    i64 a_start = done.x + __shfl_sync(~0u, in_block.x - sum.x, warp) + in_warp.x - own.x;
-    i64 b_start = done.y + __shfl_sync(~0u, in_block.y - sum.y, warp) + in_warp.y - own.y;
+    for (int i = 0; i < IN_FLIGHT; ++i) lengths[i] = side.length(min(max(last - i * int(blockDim.x), 0), count - 1));
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      if (first + i < segments) edges[first + i] = {min(a_start, a.total) * row_bytes, min(b_start, b.total) * row_bytes};
-      a_start += lengths[i].x, b_start += lengths[i].y;
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      int other = last - i * blockDim.x;
+      own += other == segment ? lengths[i] : 0;
+      earlier += other >= 0 && other < segment ? lengths[i] : 0;
     }
-    done = {done.x + __shfl_sync(~0u, in_block.x, 31), done.y + __shfl_sync(~0u, in_block.y, 31)};
   }
-  if (threadIdx.x == 0) edges[segments] = {a.total * row_bytes, b.total * row_bytes};
+
+  __shared__ i64 of_warps[2][32];  // a warp's share of the earlier blocks' lengths, without and with its own
+  i64 in_warp = warp_prefix(own);
+  earlier = warp_prefix(earlier);
+  if (lane == 31) of_warps[0][warp] = earlier, of_warps[1][warp] = earlier + in_warp;
+  __syncthreads();
+  i64 before = __shfl_sync(~0u, warp_prefix(lane < blockDim.x / 32 ? of_warps[lane < warp][lane] : 0), 31);
+  i64* edge = edges + 2 * i64(segment) + blockIdx.x % 2;
+  if (segment < count) edge[0] = min(before + in_warp - own, side.total) * row_bytes;
+  if (segment == count - 1) edge[2] = side.total * row_bytes;
 }

@@ -27,14 +27,14 @@ def merge(
     variant: str, a: Tensor, b: Tensor | None, a_lengths: Tensor, b_lengths: Tensor, a_total: int, b_total: int
 ) -> Tensor:
     run = _Merge.apply if needs_grad(a) or (b is not None and needs_grad(b)) else _traceable_merge
-    return run(variant, a, b, a_lengths, b_lengths, a_total, b_total)  # type: ignore[no-any-return]
+    return run(variant, a, b, a_lengths, b_lengths, a_total, b_total)
 
 
 def split(
     variant: str, x: Tensor, a_lengths: Tensor, b_lengths: Tensor, *totals_and_paddings: int
 ) -> tuple[Tensor, Tensor]:
     run = _Split.apply if needs_grad(x) else _traceable_split
-    return run(variant, x, a_lengths, b_lengths, *totals_and_paddings)  # type: ignore[no-any-return]
+    return run(variant, x, a_lengths, b_lengths, *totals_and_paddings)
 
 
 @functools.cache

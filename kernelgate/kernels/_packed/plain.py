@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kernelgate.kernels._launch import needs_grad
 from kernelgate.kernels._packed.lengths import Segments
 
 # One launch of torch.cat takes 64 strided tensors, and making many more views costs the host more than an index does.
@@ -18,10 +19,15 @@ def merge(a: Tensor, b: Tensor | None, segments: Segments) -> Tensor:
         pairs = zip(a.split_with_sizes(listed[0]), b.split_with_sizes(listed[1]), strict=True)
         return torch.cat([piece for pair in pairs for piece in pair]).contiguous()
     a_places, b_places = _places(segments, a.device)
-    out = (a.new_zeros if b is None else a.new_empty)(segments.a_total + segments.b_total, *a.shape[1:])
-    out[a_places] = a
+    rows = segments.a_total + segments.b_total
+    if b is not None and _gathers_faster(a, b):
+        order = a_places.new_empty(rows)
+        order[torch.cat([a_places, b_places])] = torch.arange(rows, device=a.device)
+        return torch.cat([a, b]).index_select(0, order)
+    out = (a.new_zeros if b is None else a.new_empty)(rows, *a.shape[1:])
+    _scatter(out, a_places, a)
     if b is not None:
-        out[b_places] = b
+        _scatter(out, b_places, b)
     return out
 
 
@@ -31,6 +37,27 @@ def split(x: Tensor, segments: Segments, a_padding: int, b_padding: int) -> tupl
         return _joined(pieces[::2], a_padding), _joined(pieces[1::2], b_padding)
     a_places, b_places = _places(segments, x.device)
     return _gathered(x, a_places, a_padding), _gathered(x, b_places, b_padding)
+
+
+def row_bytes(x: Tensor) -> int:
+    size = x.itemsize
+    for extent in x.shape[1:]:
+        size *= extent
+    return size
+
+
+def _gathers_faster(a: Tensor, b: Tensor) -> bool:
+    """Of torch's indexing kernels, only a gather of wide rows moves 16 bytes at a time. That pays for a second pass,
+    unless a compiler writes the kernels or a backward pass must add the rows up again."""
+    size = row_bytes(a)
+    return not (torch.compiler.is_compiling() or needs_grad(a) or needs_grad(b)) and size >= 1024 and size % 16 == 0
+
+
+def _scatter(out: Tensor, places: Tensor, rows: Tensor) -> None:
+    if out.dtype in (torch.bfloat16, torch.float16, torch.float32):
+        out.index_copy_(0, places, rows)
+    else:  # slower, but it has every dtype
+        out[places] = rows
 
 
 def _few_listed(segments: Segments) -> tuple[list[int], list[int]] | None:

@@ -1,4 +1,4 @@
-"""The Triton kernels: a program finds the segments of a few merged rows, and moves them a block of columns at a time."""
+"""The Triton kernels: a program finds the segments of a few merged rows, and moves their columns block by block."""
 
 import torch
 import triton

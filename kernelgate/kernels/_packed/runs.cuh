@@ -1,8 +1,8 @@
 // A segment is one run of bytes wherever it lies, so merging and splitting are flat copies in which rows play no part.
 //
-// Each block takes a tile of a *source*. It can then load at once, and find where the bytes go while they are on their
-// way, even before the table is made. The table holds the bytes of a and of b before each segment: a0 b0 a1 b1 ... aS bS.
-// Run r of the merged tensor lies from edges[r] to edges[r + 2] in its own side, and edges[r + 1] further on when merged.
+// Each block takes a tile of a *source*. It can then load at once, even before the table of edges is made, and find
+// where the bytes go while they are on their way. The table holds the bytes of a and of b before each segment:
+// a0 b0 a1 b1 ... aS bS. Run r lies from edges[r] to edges[r + 2] in its own side, and edges[r + 1] later when merged.
 
 #include "../_cuda/asynchronous.cuh"
 

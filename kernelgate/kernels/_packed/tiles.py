@@ -12,19 +12,11 @@ from kernelgate.kernels import _cuda
 from kernelgate.kernels._packed.launchers import Move
 
 FOLDER = Path(__file__).parent
-_UNITS = {2: "short", 4: "int", 8: "uint2", 16: "uint4"}
-_SCAN_THREADS, _SCAN_EACH = 1024, 4  # as in edges.cu
-_CLEARED_BY_A_BLOCK = 65536  # bytes
-
-
-class _Lengths(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("values", "stride", "itemsize", "total", "padding", "padding_bytes")
-    )
-
-
-class _Problem(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("merged", "a", "b", "a_bytes", "b_bytes", "edges", "segments"))
+_UNITS = {2: "Half", 4: "u32", 8: "uint2", 16: "uint4"}
+# A full SM then has 64 KiB on its way, which covers memory's latency. Any more only waits in queues.
+_THREADS, _TILE, _BULK_TILE = 128, 4096, 2048
+_SUMMING_THREADS = 1024  # as edges.cu is compiled for
+_CLEARED_BY_A_THREAD = 64  # bytes
 
 
 class Form(NamedTuple):
@@ -34,12 +26,14 @@ class Form(NamedTuple):
     defines: dict[str, object]
 
 
-def choose(unit: int, bulk: bool) -> Form:
-    """`unit` is the bytes, up to 16, that every address and the length of a row are multiples of."""
-    if bulk and unit == 16:
-        return Form("bulk", 32, 8192, {"TILE": 8192})
-    threads, loads = 256, min(16, 64 // unit)
-    return Form("vectors", threads, threads * loads * unit, {"THREADS": threads, "LOADS": loads, "UNIT": _UNITS[unit]})
+def choose(source: int, run: int, bulk: bool) -> Form:
+    """From the alignment, up to 16 bytes, of the sources and of every run wherever it lies."""
+    if bulk and run == 16:
+        return Form("bulk", 32, _BULK_TILE, {"TILE": _BULK_TILE})
+    unit = 4 if run == 2 and source >= 4 else run
+    loads = _TILE // (_THREADS * unit)
+    defines: dict[str, object] = {"THREADS": _THREADS, "LOADS": loads, "UNIT": _UNITS[unit], "HALVES": int(unit > run)}
+    return Form("vectors", _THREADS, _TILE, defines)
 
 
 def launch(move: Move, bulk: bool) -> None:
@@ -68,30 +62,36 @@ def _launches(
     row_bytes = size // (a_total + b_total)
     a_bytes, b_bytes = a_total * row_bytes, b_total * row_bytes
     a_padding, b_padding = (a_size - a_bytes, b_size - b_bytes) if is_split else (0, 0)
-    scan = Arguments(
-        _Lengths(*a_lengths, a_total, a + a_bytes, a_padding),
-        _Lengths(*b_lengths, b_total, b + b_bytes, b_padding),
-        *map(ctypes.c_int64, (edges, segments, row_bytes)),
-    )
-    clearing = -(-(a_padding + b_padding) // _CLEARED_BY_A_BLOCK)
-    threads = _SCAN_THREADS if clearing else min(_SCAN_THREADS, 32 * -(-segments // (32 * _SCAN_EACH)))
+    threads = _SUMMING_THREADS if a_padding or b_padding else min(_SUMMING_THREADS, 32 * -(-segments // 32))
+    summing, clearing = -(-segments // threads), -(-max(a_padding, b_padding) // (threads * _CLEARED_BY_A_THREAD))
+    sides = _struct(*a_lengths, a_total, a + a_bytes, a_padding, *b_lengths, b_total, b + b_bytes, b_padding)
+    sums = Arguments(sides, *map(ctypes.c_int64, (edges, segments, row_bytes, summing)))
 
-    bits = merged | a | b | row_bytes | 16
-    form, kernel, early = _copier(device, bits & -bits, bulk, is_split)
+    alignments = _alignment(merged if is_split else a | b), _alignment(merged | a | b | row_bytes)
+    form, kernel, early = _copier(device, *alignments, bulk, is_split)
     blocks = sum(-(-source // form.tile) for source in ((size,) if is_split else (a_bytes, b_bytes)))
+    problem = Arguments(_struct(merged, a, b, a_bytes, b_bytes, edges, segments))
     return [
-        (_scanner(device), 1 + clearing, threads, scan, False),
-        (kernel, blocks, form.threads, Arguments(_Problem(merged, a, b, a_bytes, b_bytes, edges, segments)), early),
+        (_summer(device), 2 * (summing + clearing), threads, sums, False),
+        (kernel, blocks, form.threads, problem, early),
     ]
 
 
+def _struct(*fields: int) -> "ctypes.Array[ctypes.c_int64]":
+    return (ctypes.c_int64 * len(fields))(*fields)
+
+
+def _alignment(bits: int) -> int:
+    return (bits | 16) & -(bits | 16)
+
+
 @functools.cache
-def _scanner(device: int) -> Kernel:
+def _summer(device: int) -> Kernel:
     return _cuda.load(FOLDER / "edges.cu", "packed_edges", device)
 
 
 @functools.cache
-def _copier(device: int, unit: int, bulk: bool, is_split: bool) -> tuple[Form, Kernel, bool]:
-    form = choose(unit, bulk)
+def _copier(device: int, source: int, run: int, bulk: bool, is_split: bool) -> tuple[Form, Kernel, bool]:
+    form = choose(source, run, bulk)
     kernel = _cuda.load(FOLDER / f"{form.name}.cu", f"packed_{form.name}", device, SPLIT=int(is_split), **form.defines)
     return form, kernel, torch.cuda.get_device_capability(device) >= (9, 0)  # as runs.cuh decides
