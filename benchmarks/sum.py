@@ -14,7 +14,7 @@ import torch
 from paired import GPU, pair, show
 
 from kernelgate.kernels import reduce_sum
-from kernelgate.kernels._sum.cases import DTYPES
+from kernelgate.kernels._launch import FLOATS
 from kernelgate.status import Unanswerable
 
 OF_COPY, OF_TORCH, NEVER_UNDER = 0.96, 0.99, 0.98
@@ -55,7 +55,7 @@ def random_shapes() -> list[bool]:
     for turn in range(RANDOM_SHAPES):
         elements = 2 ** (rng.uniform(26, 28) if turn % 4 else rng.uniform(0, 26))
         cols = round(elements ** rng.random())
-        x = torch.randn(math.ceil(elements / cols), cols, device=GPU, dtype=rng.choice(DTYPES))
+        x = torch.randn(math.ceil(elements / cols), cols, device=GPU, dtype=rng.choice(FLOATS))
         chosen = reduce_sum.chosen(x, -1)
         target = None if chosen == "baseline" else NEVER_UNDER  # the same kernel on both sides differs only by noise
         met.append(show(f"{described(x, -1)}, {chosen}, against torch", pair(torch_sum, reduce_sum, x, -1), target))
@@ -65,7 +65,7 @@ def random_shapes() -> list[bool]:
 def main() -> int:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; medians with 99% intervals")
     met = []
-    for dtype in DTYPES:
+    for dtype in FLOATS:
         met += targets(torch.randn(2**30 // dtype.itemsize, device=GPU, dtype=dtype), None)
         met += targets(torch.randn(2048, 131072, device=GPU, dtype=dtype), -1)
     randn = functools.partial(torch.randn, device=GPU, dtype=torch.bfloat16)

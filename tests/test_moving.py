@@ -43,7 +43,7 @@ TRANSPOSES = {
 
 @pytest.fixture
 def as_if_on_gpu(monkeypatch):
-    monkeypatch.setattr(shapes, "is_plain", lambda x: x.dtype in shapes.DTYPES and x.numel() > 0)
+    monkeypatch.setattr(shapes, "is_movable", lambda x: x.is_floating_point() and x.numel() > 0)
 
 
 def unwritten(*shape, dtype=torch.bfloat16, offset=0):

@@ -50,7 +50,7 @@ def test_a_traced_variant_has_the_results_shape(variant):
             assert (out.shape, out.dtype) == (x.sum(dim).shape, x.dtype)
 
 
-@pytest.mark.parametrize("dtype", cases.DTYPES)
+@pytest.mark.parametrize("dtype", cases.FLOATS)
 def test_every_large_class_has_a_case_and_no_case_is_small(dtype):
     own = [case for case in reduce_sum.spec.cases if getattr(torch, case["dtype"]) == dtype]
     found = {cases.size_class(*cases.inputs(torch.device("meta"), **case)) for case in own}

@@ -8,6 +8,9 @@ import torch
 
 R = TypeVar("R")
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+VECTOR_BYTES = 16  # a thread's widest access
+
 _STAY = contextlib.nullcontext()
 
 
@@ -33,13 +36,29 @@ def is_traced() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
 
 
+def is_plain(tensor: object) -> bool:
+    """Whether a kernel may work on its memory. Only torch knows what to do with a subclass, or under a transform."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def holds_gpu_floats(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and tensor.is_cuda and tensor.dtype in FLOATS
+
+
 def needs_grad(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy at a 16-byte boundary. A traced graph can't know an address beforehand."""
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
 def need_context(tensor: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Paired timing of two functions on the same inputs. A is the current choice, and B the challenger."""
 
+import ctypes
 import functools
 import gc
 import math
@@ -38,6 +39,8 @@ def compare(
 ) -> dict[str, Any]:
     """Raw samples: `blocks` of device time, and `eager_blocks` of wall time with the launch cost in it."""
     sides, rng = {"A": a, "B": b}, random.Random()
+    if device.type == "cuda":
+        _forget_persisting_lines(device)
     gc.collect(0)
     gc.disable()
     try:
@@ -173,6 +176,13 @@ def _gpu_times(
             clocks.append(monitor.read())
     synchronize(device)
     return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _forget_persisting_lines(device: torch.device) -> None:
+    """What an earlier kernel loaded with `evict_last` outlives any flush, and would leave this one less of L2."""
+    with torch.cuda.device(device):
+        synchronize(device)
+        ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache()  # a GPU that keeps none refuses, which is as good
 
 
 def _host_seconds(function: Callable[[], object]) -> float:

@@ -48,7 +48,7 @@ def assert_exact(out, x, dim=-1):
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", cases.DTYPES)
+@pytest.mark.parametrize("dtype", cases.FLOATS)
 def test_every_element_counts_once_at_any_alignment(variant, dtype):
     for position, (rows, cols) in enumerate(SHAPES[variant]):
         x = exact(rows, cols, dtype, offset=position % 4)

@@ -71,14 +71,14 @@ def _add(name: str, suits: Callable[[torch.Tensor], bool], *requires: str) -> No
         return _run(x, name)
 
     def accepts(x: torch.Tensor, *, reused: bool = False) -> bool:
-        return (bool(reused) or not needs_reuse) and shapes.is_plain(x) and suits(x)
+        return (bool(reused) or not needs_reuse) and shapes.is_movable(x) and suits(x)
 
     asked = _asks_to_persist if needs_reuse else None
     copy.variant(name, requires=requires, accepts=accepts, packages=["cuda-bindings"], asked=asked)(variant)
 
 
 def _asks_to_persist(x: torch.Tensor, *, reused: bool = False) -> bool:
-    if not (reused and _CAN_LAUNCH and shapes.is_plain(x)):
+    if not (reused and _CAN_LAUNCH and shapes.is_movable(x)):
         return False
     return x.numel() * x.dtype.itemsize >= _WORTH_KEEPING and kernelgate.enabled(_PERSISTENCE, x.device)
 

@@ -13,7 +13,7 @@ _LARGE_BYTES = 2**26
 
 
 def size_class(x: torch.Tensor, *, reused: bool = False) -> str:
-    if not shapes.is_plain(x):
+    if not shapes.is_movable(x):
         return "other"
     if x.is_contiguous():
         if x.numel() * x.dtype.itemsize < _LARGE_BYTES:

@@ -10,8 +10,7 @@ from cuda.bindings import driver
 
 from kernelgate.cuda.kernel import Kernel, call
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import need_context, on_device
-from kernelgate.kernels._transpose.shapes import VECTOR_BYTES
+from kernelgate.kernels._launch import VECTOR_BYTES, need_context, on_device
 
 FOLDER = Path(__file__).parent
 _ITEMS = {2: "Half", 4: "u32", VECTOR_BYTES: "uint4"}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import aligned, needs_grad, traceable
+from kernelgate.kernels._launch import aligned, holds_gpu_floats, is_plain, needs_grad, traceable
 from kernelgate.kernels._softmax import cases
 
 # Each variant in CUDA C++: the features that it needs, and the bytes of the rows that it takes (over, up to).
@@ -27,22 +27,9 @@ def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     return torch.softmax(x, dim)
 
 
-def _is_plain(x: torch.Tensor) -> bool:
-    """Only torch knows what to do with a subclass, or under one of its transforms."""
-    return (
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.layout == torch.strided
-        and not x.is_nested
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-    )
-
-
 def _fits(x: torch.Tensor, dim: int, over: int, up_to: int) -> bool:
     return (
-        _is_plain(x)
-        and x.is_cuda
-        and x.dtype in cases.DTYPES
+        holds_gpu_floats(x)
         and (x.dtype == torch.float32 or not torch.is_autocast_enabled("cuda"))  # which makes the result fp32
         and cases.on_last_dim(x, dim)
         and over < x.shape[-1] * x.dtype.itemsize <= up_to
@@ -91,7 +78,7 @@ class _Tracked(torch.autograd.Function):
         (y,) = ctx.saved_tensors
         # Gradients are enabled here only for a second derivative, which torch's formula has.
         if torch.compiler.is_compiling() or (
-            not torch.is_grad_enabled() and _is_plain(dy) and not torch._C._functorch.is_legacy_batchedtensor(dy)
+            not torch.is_grad_enabled() and is_plain(dy) and not torch._C._functorch.is_legacy_batchedtensor(dy)
         ):
             return _backward(y, dy, ctx.variant), None
         return torch._softmax_backward_data(dy, y, -1, y.dtype), None

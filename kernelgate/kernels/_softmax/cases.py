@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelgate.kernels._launch import needs_grad
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from kernelgate.kernels._launch import FLOATS, needs_grad
 
 # The most bytes of a row in each class. Each but the last is where a wider group of threads has to take over.
 NARROW = 256  # a few vectors
@@ -52,7 +50,7 @@ def _case(cols: int, dtype: torch.dtype, rows: int = 0, **more: bool) -> dict[st
 
 def timed() -> list[dict[str, Any]]:
     cases = [_case(4096, torch.bfloat16, 32768), _case(131072, torch.bfloat16, 1024)]
-    for dtype in DTYPES:
+    for dtype in FLOATS:
         # Ragged and just past the class below: the threads are at their emptiest, and no access is aligned.
         awkward = [33, *(limit // dtype.itemsize + 9 for limit, _ in _CLASSES)]
         # Where variants part ways within a class: Triton's largest block, and a cluster of 8 with one block on an SM.

@@ -6,7 +6,8 @@ The numbers of warps and blocks are given at launch, so a few compiled kernels s
 import itertools
 from typing import NamedTuple
 
-_VECTOR_BYTES = 16
+from kernelgate.kernels._launch import VECTOR_BYTES
+
 # A thread's limit, by the vectors that it holds: four registers for each, and at least 16 to work in.
 _REGISTERS = {1: 40, 2: 40, 4: 40, 8: 56, 10: 56, 16: 80}
 _QUARTER_SM = 16384  # registers; a warp's all come from one quarter
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
 def choose(variant: str, cols: int, itemsize: int, backward: bool) -> Plan:
     """A gradient holds twice the bytes, and takes two passes where a cluster has no room for them."""
     inputs = 2 if backward else 1
-    vectors = cols * itemsize // _VECTOR_BYTES
+    vectors = cols * itemsize // VECTOR_BYTES
     if variant == "warp":
         return _warp(cols, itemsize, inputs)
     if variant == "block":
@@ -39,7 +40,7 @@ def choose(variant: str, cols: int, itemsize: int, backward: bool) -> Plan:
 
 
 def _warp(cols: int, itemsize: int, inputs: int) -> Plan:
-    vectors, loose = divmod(cols * itemsize, _VECTOR_BYTES)
+    vectors, loose = divmod(cols * itemsize, VECTOR_BYTES)
     if loose and vectors < 12:  # its loose ends would cost as much as its vectors
         return _narrow(cols, itemsize, inputs)
     # A group's access should cover a 32-byte sector at least, and a cache line where the row allows.
@@ -79,7 +80,7 @@ def _cluster(vectors: int, inputs: int, blocks: int) -> Plan | None:
 
 def _two_pass(cols: int, itemsize: int, inputs: int) -> Plan:
     threads, each = 256, 8 // inputs
-    at_once = threads * each * _VECTOR_BYTES // itemsize
+    at_once = threads * each * VECTOR_BYTES // itemsize
     steps = _groups(cols, at_once * _MOST_PARTS)
     parts = _groups(cols, at_once * steps)
     defines = _share(each, inputs) | {"REGISTERS": 64}  # its loop needs a few more

@@ -3,7 +3,7 @@
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import needs_grad, traceable
+from kernelgate.kernels._launch import holds_gpu_floats, needs_grad, traceable
 from kernelgate.kernels._sum import cases, shapes
 from kernelgate.kernels._sum.shapes import FEW_LONG, MANY_LONG, MEDIUM, NARROW, SHORT, WHOLE, Dim
 
@@ -32,8 +32,7 @@ _sum = traceable("reduce_sum", _launch, lambda x, whole, variant: x.new_empty(()
 def _add_variant(name: str, kinds: tuple[str, ...], requires: list[str]) -> None:
     def accepts(x: torch.Tensor, dim: Dim = None) -> bool:
         return (
-            x.is_cuda
-            and x.dtype in cases.DTYPES
+            holds_gpu_floats(x)
             and x.is_contiguous()
             and shapes.kind(x, dim) in kinds
             and not needs_grad(x)

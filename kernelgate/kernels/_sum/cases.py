@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
+from kernelgate.kernels._launch import FLOATS
 from kernelgate.kernels._sum import shapes
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # Below this many bytes, torch's kernel may be done sooner than a slow host can launch ours.
 _LARGE = 2**27
@@ -30,7 +29,7 @@ def _fewest_elements(kind: str, dtype: torch.dtype) -> int:
 def timed() -> list[dict[str, Any]]:
     """For each class, the least size, and the shapes on which torch is best or our kernels are worst."""
     cases = [{"rows": 2048, "cols": 131072, "dtype": "bfloat16"}]
-    for dtype in DTYPES:
+    for dtype in FLOATS:
         name = str(dtype).removeprefix("torch.")
         widths = {
             shapes.SHORT: (2, 255 // dtype.itemsize),

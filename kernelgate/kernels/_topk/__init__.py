@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import needs_grad, traceable
+from kernelgate.kernels._launch import holds_gpu_floats, needs_grad, traceable
 from kernelgate.kernels._topk import cases
 from kernelgate.kernels._topk.rows import results
 
@@ -35,8 +35,7 @@ def topk(x: torch.Tensor, k: int) -> torch.return_types.topk:
 
 def _fits(x: torch.Tensor, k: int, least_cols: int, most_cols: int, most_k: int) -> bool:
     return (
-        x.is_cuda
-        and x.dtype in cases.DTYPES
+        holds_gpu_floats(x)
         and x.ndim > 0
         and least_cols <= x.shape[-1] <= most_cols
         and isinstance(k, int | torch.SymInt)

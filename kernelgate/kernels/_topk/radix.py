@@ -10,8 +10,9 @@ import torch
 
 from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
+from kernelgate.kernels._launch import VECTOR_BYTES
 from kernelgate.kernels._topk.cases import BLOCK_COLS
-from kernelgate.kernels._topk.rows import VECTOR_BYTES, as_rows, is_aligned, results
+from kernelgate.kernels._topk.rows import as_rows, is_aligned, results
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MAXIMA_SOURCE = SOURCE.with_name("maxima.cu")

@@ -2,7 +2,7 @@
 
 import torch
 
-VECTOR_BYTES = 16
+from kernelgate.kernels._launch import VECTOR_BYTES
 
 
 def as_rows(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:

@@ -10,9 +10,9 @@ import torch
 from kernelgate.cuda import tensor_map
 from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import need_context, on_device
+from kernelgate.kernels._launch import VECTOR_BYTES, need_context, on_device
 from kernelgate.kernels._transpose import plans
-from kernelgate.kernels._transpose.shapes import SIDE_BYTES, VECTOR_BYTES
+from kernelgate.kernels._transpose.shapes import SIDE_BYTES
 
 FOLDER = Path(__file__).parent
 _ANY_ADDRESS = ("scalar", "shifted", "fitted")

@@ -4,7 +4,8 @@ import math
 import struct
 from typing import NamedTuple
 
-from kernelgate.kernels._transpose.shapes import FITTED_WARP_BYTES, SIDE_BYTES, VECTOR_BYTES
+from kernelgate.kernels._launch import VECTOR_BYTES
+from kernelgate.kernels._transpose.shapes import FITTED_WARP_BYTES, SIDE_BYTES
 
 _THREADS = 256
 _SCALAR_SIDE = 64  # 16 loads in flight for each thread

@@ -2,26 +2,15 @@
 
 import torch
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-VECTOR_BYTES = 16
+from kernelgate.kernels._launch import VECTOR_BYTES, holds_gpu_floats
+
 SIDE_BYTES = 256  # of a square tile: memory is slower for shorter pieces of a row
 FITTED_WARP_BYTES = 1024  # so that a full SM has 64 KiB in flight
 THIN = 64  # with a side shorter than this, a square tile is mostly empty
 
 
-def is_plain(x: object) -> bool:
-    """An ordinary tensor on a GPU, outside the modes in which only torch knows what to do."""
-    return (
-        isinstance(x, torch.Tensor)
-        and type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.is_cuda
-        and x.dtype in DTYPES
-        and x.layout == torch.strided
-        and not x.is_nested
-        and x.numel() > 0
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-    )
+def is_movable(x: torch.Tensor) -> bool:
+    return holds_gpu_floats(x) and x.numel() > 0
 
 
 def seems_aligned(x: torch.Tensor) -> bool:
@@ -31,7 +20,7 @@ def seems_aligned(x: torch.Tensor) -> bool:
 
 def are_matrices(x: torch.Tensor) -> bool:
     """With a side of one, a transpose is a copy, and torch knows it."""
-    return is_plain(x) and x.ndim >= 2 and x.shape[-2] > 1 and x.shape[-1] > 1 and x.is_contiguous()
+    return is_movable(x) and x.ndim >= 2 and x.shape[-2] > 1 and x.shape[-1] > 1 and x.is_contiguous()
 
 
 def is_thin(x: torch.Tensor) -> bool:
