@@ -26,7 +26,7 @@ USER = """
             out = softmax(x)
             torch.cuda.synchronize()
         torch.testing.assert_close(out, x.float().softmax(-1).bfloat16(), rtol=0.01, atol=0)
-        launched = {event.name for event in profile.events()} & {"softmax_rows", "softmax_cluster"}
+        launched = {event.name for event in profile.events() if event.name.startswith("softmax_")}
         print(softmax.chosen(x), *launched or ["torch"])
 """
 
@@ -53,7 +53,7 @@ def test_the_probes_give_hoppers_answers(checked):
 
 def test_a_new_process_launches_the_promoted_kernels(checked):
     project, _ = checked
-    assert project.python(USER).stdout.splitlines()[:2] == ["one_pass softmax_rows", "cluster softmax_cluster"]
+    assert project.python(USER).stdout.splitlines()[:2] == ["block softmax_block", "cluster softmax_cluster"]
 
 
 def test_no_bundled_variant_fails_and_the_flags_reach_matmul(checked):
@@ -69,10 +69,17 @@ def test_no_bundled_variant_fails_and_the_flags_reach_matmul(checked):
     assert project.python(program).stdout == "wgmma_stream_k wgmma\n"
 
 
+def test_each_op_that_torch_is_far_behind_on_has_a_winner(checked):
+    project, _ = checked
+    flags = project.flags()
+    ops = "attention packed_merge packed_split quantize quantized_linear reduce_sum softmax topk transpose"
+    assert [op for op in ops.split() if not flags[f"kernelgate.{op}"]] == []
+
+
 def test_with_the_cluster_flags_off_wide_rows_take_another_path(checked):
     project, _ = checked
     ran = project.python(USER, KERNELGATE_OVERRIDE="cluster.*=off").stdout.splitlines()
-    assert ran[:2] == ["one_pass softmax_rows", "baseline torch"]
+    assert ran[:2] == ["block softmax_block", "two_pass softmax_two_pass"]
     assert "cluster" not in ran[2]
 
 

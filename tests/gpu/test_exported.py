@@ -29,7 +29,7 @@ DIGEST = """
 
 def test_an_export_stands_in_for_the_state_folder(tmp_path):
     project = Project(tmp_path)
-    project.run("probe", "triton.kernel", "cluster.*", "--offline")
+    project.run("probe", "triton.kernel", "cluster.*", "memory.*", "warp.shuffle", "--offline")
     project.run("flags", "export", "--output", "flags.json")
     exported = {"KERNELGATE_FLAGS": "flags.json", "KERNELGATE_HOME": str(tmp_path / "none")}
     digest = project.python(DIGEST).stdout
@@ -38,4 +38,4 @@ def test_an_export_stands_in_for_the_state_folder(tmp_path):
 
     project.write("test_mine.py", TESTS)
     printed = project.execute(sys.executable, "-m", "pytest", "-rs", "--kernelgate-strict", **exported).stdout
-    assert "3 passed, 1 skipped" in printed and "cluster.size_32 is unsupported: " in printed
+    assert "3 passed, 5 skipped" in printed and "cluster.size_32 is unsupported: " in printed
