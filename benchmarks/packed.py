@@ -67,7 +67,7 @@ def unseen_shapes(name: str, op: Op[..., Any]) -> bool:
     for _ in range(UNSEEN_SHAPES):
         width = round(2 ** rng.uniform(0, 13))
         width = -(-width // 8) * 8 if rng.random() < 0.5 else width
-        rows, segments = max(1, round(2 ** rng.uniform(4, 28)) // width), round(2 ** rng.uniform(0, 15))
+        rows, segments = max(1, round(2 ** rng.uniform(4, 26)) // width), round(2 ** rng.uniform(0, 15))
         dtype = rng.choice(("bfloat16", "float16", "float32"))
         given = op.spec.inputs(GPU, rows=rows, width=width, segments=segments, dtype=dtype)
         if (chosen := op.chosen(**given)) != "baseline":

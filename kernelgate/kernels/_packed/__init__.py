@@ -120,19 +120,17 @@ def _is_ordinary(x: object, *others: object) -> bool:
     )
 
 
-def _register(name: str, fits: Callable[[Tensor, str, bool], bool], requires: Sequence[str], **options: Any) -> None:
-    """`fits` takes a tensor of rows, the call's class, and whether gradients are needed."""
+def _register(name: str, fits: Callable[[Tensor, bool], bool], requires: Sequence[str], **options: Any) -> None:
+    """`fits` takes a tensor of rows, and whether gradients are needed."""
 
     def merges(a: Any, b: Any, a_lengths: Any, b_lengths: Any, **_: object) -> bool:
         if not _is_ordinary(a, b, a_lengths, b_lengths):
             return False
         training = needs_grad(a) or (isinstance(b, Tensor) and needs_grad(b))
-        return fits(a, cases.merge_class(a, b, a_lengths, b_lengths), training)
+        return fits(a, training)
 
     def splits(x: Any, a_lengths: Any, b_lengths: Any, *_: object, **__: object) -> bool:
-        return _is_ordinary(x, a_lengths, b_lengths) and fits(
-            x, cases.split_class(x, a_lengths, b_lengths), needs_grad(x)
-        )
+        return _is_ordinary(x, a_lengths, b_lengths) and fits(x, needs_grad(x))
 
     @packed_merge.variant(name, requires=requires, accepts=merges, **options)
     def merge(
@@ -162,19 +160,15 @@ def _register(name: str, fits: Callable[[Tensor, str, bool], bool], requires: Se
         return launchers.split(name, x, *found.on(x.device), found.a_total, found.b_total, a_padding, b_padding)
 
 
-def _suits_bulk(x: Tensor, size_class: str, training: bool) -> bool:
-    return cases.is_wide(x) and size_class != cases.LARGE_LISTED
-
-
-def _tries_advice(x: Tensor, size_class: str, training: bool) -> bool:
-    """These variants are here to be measured, and lists or a backward pass would measure the same kernel again."""
-    return plain.row_bytes(x) >= cases.WIDE and size_class != cases.LARGE_LISTED and not training
+def _tries_advice(x: Tensor, training: bool) -> bool:
+    """These variants are here to be measured, and a backward pass would measure the same kernel again."""
+    return plain.row_bytes(x) >= cases.WIDE and not training
 
 
 _WARPS = ("warp.shuffle", "warp.vote")
 _COPY_ENGINE = ("memory.mbarrier", "tma.l2_promotion_none")  # the plainest probe of TMA
 
-_register("vectors", lambda x, size_class, training: True, _WARPS, packages=["cuda-bindings"])
-_register("bulk", _suits_bulk, (*_WARPS, *_COPY_ENGINE), packages=["cuda-bindings"])
+_register("vectors", lambda x, training: True, _WARPS, packages=["cuda-bindings"])
+_register("bulk", lambda x, training: cases.is_wide(x), (*_WARPS, *_COPY_ENGINE), packages=["cuda-bindings"])
 for _name in advice.CONFIGS:
     _register(_name, _tries_advice, ["triton.kernel"])

@@ -12,9 +12,6 @@ from kernelgate.kernels._packed.plain import FEW_SEGMENTS, row_bytes
 _MANY_SEGMENTS = 32768
 # Bytes. With narrower rows, a tile may hold so many runs that giving each to the copy engine costs more than it saves.
 WIDE = 256
-# With lists, torch.cat is one launch against our upload and two. It takes this much to make up for them.
-_SEVERAL, _LARGE = 4, 2**27
-LARGE_LISTED = "few listed segments, large"
 
 
 def merge_class(a: Any, b: Any, a_lengths: Any, b_lengths: Any, **_: object) -> str:
@@ -22,22 +19,17 @@ def merge_class(a: Any, b: Any, a_lengths: Any, b_lengths: Any, **_: object) -> 
         return "zeros"  # the baseline's backward pass needn't read them
     if isinstance(b, Tensor) and not b.is_contiguous():
         return "strided"
-    return _size_class(a, b, a_lengths, b_lengths)
+    return split_class(a, a_lengths, b_lengths)
 
 
 def split_class(x: Any, a_lengths: Any, b_lengths: Any, *_: object, **__: object) -> str:
-    return _size_class(x, None, a_lengths, b_lengths)
-
-
-def _size_class(x: object, more: object, a_lengths: object, b_lengths: object) -> str:
     if not isinstance(x, Tensor) or not isinstance(a_lengths, (Tensor, list, tuple)):
         return "invalid"
     segments = a_lengths.numel() if isinstance(a_lengths, Tensor) else len(a_lengths)
     if segments > _MANY_SEGMENTS:
         return "countless segments"
     if not (_is_on_gpu(a_lengths) or _is_on_gpu(b_lengths)) and segments <= FEW_SEGMENTS:
-        size = (x.numel() + (more.numel() if isinstance(more, Tensor) else 0)) * x.itemsize
-        return LARGE_LISTED if segments >= _SEVERAL and size >= _LARGE and is_wide(x) else "few listed segments"
+        return "few listed segments"  # torch.cat needs no upload and no sums
     if row_bytes(x) == 0:
         return "empty rows"
     return "wide rows" if is_wide(x) else "narrow or ragged rows"
@@ -154,7 +146,6 @@ TIMED = [
         ("float32", 31, 512),
     )
 ]
-TIMED += [_timed(dtype, 1024, _SEVERAL, False) | {"lengths": "list"} for dtype in ("bfloat16", "float16", "float32")]
 
 _SMALL = {"rows": 37, "segments": 5, "dtype": "bfloat16"}
 EDGES = [
