@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kernelgate
-from kernelgate.kernels._launch import needs_grad
+from kernelgate.kernels._launch import holds_gpu_floats, is_plain, needs_grad
 from kernelgate.kernels._packed import advice, cases, launchers, plain
 from kernelgate.kernels._packed.lengths import Lengths, Segments, require_count, settle
 
@@ -105,19 +105,8 @@ def _rows(name: str, tensor: object) -> int:
     return tensor.shape[0]
 
 
-def _is_ordinary(x: object, *others: object) -> bool:
-    """Whether a kernel can work on the tensors' memory. Only torch knows what to do with the rest."""
-    for tensor in (x, *others):
-        if isinstance(tensor, Tensor) and type(tensor) not in (Tensor, torch.nn.Parameter):
-            return False
-    return (
-        isinstance(x, Tensor)
-        and x.is_cuda
-        and x.layout == torch.strided
-        and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-    )
+def _is_ordinary(x: Any, *others: object) -> bool:
+    return holds_gpu_floats(x) and all(is_plain(other) for other in others if isinstance(other, Tensor))
 
 
 def _register(name: str, fits: Callable[[Tensor, bool], bool], requires: Sequence[str], **options: Any) -> None:
