@@ -249,3 +249,8 @@ def test_an_op_that_works_in_place_is_timed_on_its_inputs_and_not_on_its_own_out
     work = timing.workload(op, noting, call)
     found = timing.compare(work, work, torch.device("cpu"), None, timing.restorer(op, call))
     assert all(fresh[-4 * len(found["blocks"]) :])
+
+
+def test_the_evidence_says_whether_a_variant_calls_torch_compile():
+    assert check(torch.compile(lambda x: x * x, backend="eager"))["details"]["torch_compile"]
+    assert not check(lambda x: x * x)["details"]["torch_compile"]

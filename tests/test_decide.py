@@ -125,10 +125,10 @@ def test_two_processes_that_lose_to_the_launch_cost_settle_it():
     assert not [of for of in found.timings_wanted if (of.variant, of.case) == ("a", "small")]
 
 
-def ladder(timings, current=None, declined=()):
+def ladder(timings, current=None, declined=(), compiling=""):
     op = OP.model_copy(update={"variants": [VariantInfo(name=name) for name in "abcd"]})
     checks = [
-        Check(name, case, Status.DECLINED if (name, case) in declined else Status.RIGHT, bucket)
+        Check(name, case, Status.DECLINED if (name, case) in declined else Status.RIGHT, bucket, "", name in compiling)
         for name in "abcd"
         for case, bucket in BUCKETS.items()
     ]
@@ -145,7 +145,7 @@ FIRST = {"a": timed("a", "small", 2), "b": timed("b", "small", 4), "c": timed("c
 def test_only_the_two_fastest_are_timed_again_but_each_is_timed_once():
     found = ladder(itertools.chain(*FIRST.values()))
     assert still_timed(found) == "bcd"
-    assert found.reasons["S"]["a"] == "not timed further, since b and c are ahead of it"
+    assert found.reasons["S"]["a"] == "not timed further, since it is behind b and c"
 
 
 def test_the_next_in_line_is_timed_when_a_finalist_loses_or_may_lose_to_its_launch_cost():
@@ -157,6 +157,17 @@ def test_the_current_choice_and_one_that_takes_a_case_of_its_own_are_timed_to_th
     assert still_timed(ladder(itertools.chain(*FIRST.values()), current={"S": "a"})) == "abcd"
     timings = [*timed("a", "large", 2), *timed("a", "odd", 2), *timed("b", "large", 4), *timed("c", "large", 3)]
     assert still_timed(ladder(timings, declined={("b", "odd"), ("c", "odd")}), "odd") == "ad"
+
+
+def test_a_variant_that_calls_torch_compile_is_timed_again_only_as_the_leader():
+    first = list(itertools.chain(*FIRST.values()))
+    assert still_timed(ladder(first, compiling="c")) == "abd"
+    assert still_timed(ladder(first, compiling="b")) == "bcd"
+
+
+def test_one_process_settles_it_for_a_variant_far_behind_with_its_launch_cost():
+    assert "a" not in still_timed(decision(timed("a", "small", 2, eager=0.6)))
+    assert "a" in still_timed(decision(timed("a", "small", 2, eager=0.8)))
 
 
 def test_a_lost_feature_takes_its_variant_off():

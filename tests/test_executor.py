@@ -108,6 +108,26 @@ def test_an_idle_process_takes_half_of_a_long_group(run_together):
     assert [result.status for _, result in answers] == ["done"] * 6
 
 
+def test_a_slow_group_is_shared_before_the_next_is_begun(monkeypatch):
+    monkeypatch.setattr(side_by_side, "_SLOW_SECONDS", 0)
+    board = side_by_side._Board({"group": name[0], "name": name} for name in ("a0", "a1", "a2", "b0"))
+    one, other = board.share(), board.share()
+    assert [next(share)["name"] for share in (one, other, other, one)] == ["a0", "a2", "b0", "a1"]
+
+
+def test_a_torch_with_no_bytecode_gets_some_in_the_scratch_folder_only(project, monkeypatch):
+    project.write("packages/torch/__init__.py", "class cuda: is_initialized = bool")
+    project.write("user.py", "import torch")
+    monkeypatch.setenv("PYTHONPATH", str(project.folder / "packages"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    job = Job([{"kind": "module", "module": "user"}], None, 60, path=[str(project.folder)])
+    [(_, result)] = LocalExecutor(sys.executable, project.folder / "scratch").run(job)
+    assert result.status == "done"
+    assert list(project.folder.glob("scratch/bytecode/**/torch/*.pyc")) and not list(
+        project.folder.glob("**/__pycache__")
+    )
+
+
 def test_a_task_marked_alone_waits_for_the_others():
     def in_turn(tasks):
         for task in tasks:

@@ -59,6 +59,23 @@ def test_a_triton_variant_must_be_right_under_torchs_ptxas_too():
     trials = Trials(SimpleNamespace(run=run, modules=[], libraries={"other_ptxas": "torchs"}, report=None), [])
     trials.flags = bytes
     tasks = [{"with": "nvrtc", "bad": True}, {"with": "triton", "bad": False}, {"with": "triton", "bad": True}]
+    tasks = [task | {"group": "op variant"} for task in tasks]
     results = [result for _, result in trials._under_each_ptxas(tasks)]
     assert [result.status for result in results] == ["right", "right", "wrong"]
     assert results[2].reason == "with torch's own ptxas, off by one"
+
+
+def test_a_variant_that_calls_torch_compile_is_checked_again_on_one_case():
+    asked = []
+
+    def run(stage, tasks, **job):
+        asked.append([task["case"] for task in tasks])
+        for task in tasks:
+            details = {"kernels": [{"toolchain": "triton"}], "torch_compile": task["case"] in "ac"}
+            yield task, Result(status="right", details=details)
+
+    trials = Trials(SimpleNamespace(run=run, modules=[], libraries={"other_ptxas": "torchs"}, report=None), [])
+    trials.flags = bytes
+    tasks = [{"case": case, "group": "flex" if case in "abc" else "own"} for case in "yzabc"]
+    assert sorted(task["case"] for task, _ in trials._under_each_ptxas(tasks)) == list("abcyz")
+    assert asked[1] == list("ayz")

@@ -1,7 +1,7 @@
 """The promotion rule. Evidence goes in; out come an op's flag, the reasons, and the evidence that is still wanted."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from statistics import geometric_mean, median
@@ -15,6 +15,7 @@ MARGIN = 1.02
 PROCESSES = 3
 # The rerun is one more draw from the same noise. Held to the full margin, it would undo half of the true 2% gains.
 RERUN_MARGIN = 1.01
+HOPELESS = 0.7  # with the launch cost, in any one process: too far behind to be the host's noise
 # A recorded call may hang the baseline or fill the GPU every time, and each check would wait for it.
 RECORDED_TRIES = 3
 # A winner and its fallback. The rest of a long ladder is timed in one process, unless one of these drops out.
@@ -54,12 +55,18 @@ def judge(processes: Sequence[Pairing], purpose: Purpose = Purpose.TRIAL) -> Ver
         return Verdict(Standing.LOST, f"{worst:.3f}×, and {margin}× is needed")
     if processes and (low := min(run.low for run in processes)) <= 1:
         return Verdict(Standing.LOST, f"a gain within the noise (the interval reaches down to {low:.3f}×)")
+    if processes and (run := min(processes, key=lambda run: run.eager_speedup)).eager_speedup < HOPELESS:
+        return _lost_to_the_launch(run.speedup, run.eager_speedup)
     if len(processes) < needed and sum(run.eager_speedup < 1 for run in processes) <= needed // 2:
         return Verdict(Standing.OPEN, f"timed in {len(processes)} of {needed} processes")
     speedup, eager = median(run.speedup for run in processes), median(run.eager_speedup for run in processes)
     if eager < 1:
-        return Verdict(Standing.LOST, f"{speedup:.2f}× on the device, but {eager:.3f}× with the launch cost")
+        return _lost_to_the_launch(speedup, eager)
     return Verdict(Standing.WON, f"{speedup:.2f}×", speedup)
+
+
+def _lost_to_the_launch(speedup: float, eager: float) -> Verdict:
+    return Verdict(Standing.LOST, f"{speedup:.2f}× on the device, but {eager:.3f}× with the launch cost")
 
 
 def decide(op: OpInfo, evidence: Evidence, current: Mapping[str, str]) -> Decision:
@@ -86,8 +93,9 @@ def decide(op: OpInfo, evidence: Evidence, current: Mapping[str, str]) -> Decisi
     for timing in evidence.timings:
         if timing.pairing:
             timings[timing.of].append(timing.pairing)
+    compiling = {check.variant for check in evidence.checks if check.torch_compile}
     for bucket, cases in entrants.items():
-        _Contest(decision, timings, bucket, cases).settle(current.get(bucket))
+        _Contest(decision, timings, bucket, cases, compiling).settle(current.get(bucket))
     return decision
 
 
@@ -119,6 +127,7 @@ class _Contest:
     timings: Mapping[Comparison, list[Pairing]]
     bucket: str
     cases: Mapping[str, list[str]]
+    compiling: Collection[str]  # these call torch.compile, which costs each fresh process many seconds
 
     def settle(self, incumbent: str | None) -> None:
         reasons = self.decision.reasons[self.bucket] = {}
@@ -129,7 +138,7 @@ class _Contest:
             if verdict.standing == Standing.WON:
                 speedups[variant] = verdict.speedup
             elif verdict.wanted and variant != incumbent and (ahead := self._ahead_of(variant, verdicts)):
-                reasons[variant] = f"not timed further, since {' and '.join(ahead)} are ahead of it"
+                reasons[variant] = f"not timed further, since it is behind {' and '.join(ahead)}"
             else:
                 self.decision.timings_wanted += verdict.wanted
         qualified = sorted(speedups, key=lambda variant: -speedups[variant])
@@ -173,8 +182,10 @@ class _Contest:
             for name, verdict in verdicts.items()
             if verdict.standing != Standing.LOST and set(cases) <= set(self.cases[name])
         }
-        finalists = sorted(bests, key=lambda name: -bests[name])[:FINALISTS]
-        return [] if variant in finalists or not bests[finalists[-1]] else finalists
+        ahead = [name for name in sorted(bests, key=lambda name: -bests[name]) if bests[name] or name == variant]
+        del ahead[ahead.index(variant) :]
+        finalists = [*ahead[:1], *(name for name in ahead[1:] if name not in self.compiling)][:FINALISTS]
+        return finalists if len(finalists) == FINALISTS or variant in self.compiling else []
 
     def _best(self, variant: str, cases: Sequence[str]) -> float:
         """More evidence can only raise it, so a finalist stays one. A run lost to the launch cost doesn't count."""

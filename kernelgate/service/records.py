@@ -19,6 +19,7 @@ class Result(BaseModel, extra="allow"):
     output: str = ""
     faulty: bool = False  # unknown because of a mistake in the op's definition, which trying again won't mend
     refused: bool = False  # unknown because something else was loaded in a candidate's place
+    foreseen: bool = False  # unknown for a reason that the task itself gave, such as a missing package
     astray: bool = False  # declined because a recorded call, once rebuilt, fell in another bucket
     redirected: bool = False  # torch has pointed Triton at its own ptxas, for the rest of that process's life
 
@@ -111,6 +112,7 @@ class Check:
     status: Status
     bucket: str | None = None
     reason: str = ""
+    torch_compile: bool = False  # the variant called it
 
 
 @dataclass(frozen=True)

@@ -93,13 +93,16 @@ class Trials:
     def time(
         self, stage: str, wanted: Sequence[tuple[str, Comparison]], staged: Sequence[Flag] = ()
     ) -> list[tuple[OpInfo, Timing, Result]]:
+        checks = {name: self.target.evidence.of(self.ops[name], []).checks for name in dict(wanted)}
+        buckets = {name: {c.case: c.bucket for c in found if c.bucket} for name, found in checks.items()}
+        # These go last, since torch.compile may give every later Triton kernel in the process another ptxas.
+        compiling = {(name, c.variant) for name, found in checks.items() for c in found if c.torch_compile}
         tasks = [
             {"kind": "time", "op": name, "public": of.purpose == Purpose.RERUN, "group": f"{name} {of.variant}"}
             | dataclasses.asdict(of)
-            for name, of in wanted
+            for name, of in sorted(wanted, key=lambda item: (item[0], item[1].variant) in compiling)
         ]
-        found, lost = [], set()
-        buckets = {name: self._buckets(name) for name in dict(wanted)}
+        timings, lost = [], set()
 
         def match(task: Task) -> tuple[object, ...]:
             return task["op"], task["variant"], task["rival"], buckets[task["op"]][task["case"]]
@@ -117,8 +120,8 @@ class Trials:
                 self._note(op, of.variant, of.case, "time", result, timing.pairing.speedup if timing.pairing else None)
             if of.purpose == Purpose.TRIAL and timing.pairing and judge([timing.pairing]).standing == Standing.LOST:
                 lost.add(match(task))  # one case loses the bucket, so its others needn't be timed
-            found.append((op, timing, result))
-        return found
+            timings.append((op, timing, result))
+        return timings
 
     def flags(self, staged: Sequence[Flag] = ()) -> bytes:
         """What lookups read in a job: the features as the evidence has them, whatever has been published."""
@@ -137,10 +140,12 @@ class Trials:
             else:
                 yield task, result
         first = {id(task): result for task, result in again}
+        # One that calls torch.compile has had torch's ptxas since then. Its first case covers what it built before.
+        compiling = {task["group"]: task for task, result in reversed(again) if result.details.get("torch_compile")}
+        yield from ((task, result) for task, result in again if compiling.get(task["group"], task) is not task)
+        repeated = [*compiling.values(), *(task for task, _ in again if task["group"] not in compiling)]
         variables = {"TRITON_PTXAS_PATH": ptxas}
-        for task, result in target.run(
-            "Checking with torch's ptxas", [t for t, _ in again], variables=variables, **job
-        ):
+        for task, result in target.run("Checking with torch's ptxas", repeated, variables=variables, **job):
             reason = f"with torch's own ptxas, {result.reason}"
             yield (
                 task,
@@ -163,10 +168,6 @@ class Trials:
         else:
             about = {"stack": self.target.stack.id, "op": op.name, "variant": variant, "case": case, "kind": kind}
             self._report.trials.append(about | {"status": result.status, "reason": result.reason, "speedup": speedup})
-
-    def _buckets(self, name: str) -> dict[str, str]:
-        checks = self.target.evidence.of(self.ops[name], []).checks
-        return {check.case: check.bucket for check in checks if check.bucket}
 
     def _record_rerun(self, op: OpInfo, of: Comparison, bucket: str, pairing: Pairing) -> None:
         target = self.target

@@ -78,8 +78,10 @@ class _Check:
 
     def _examine(self, first: Call, second: Call) -> dict[str, Any]:
         baseline = self._run(self.op.baseline, first.copy())
+        graphs = resources.compiled_graphs()
         with resources.watch() as kernels:
             got, cold = self._run_variant(first)
+        costs = {"kernels": kernels, "torch_compile": resources.compiled_graphs() > graphs}
         error = self._compare(first, got, baseline)
         del baseline
         kept = [tensor.detach().clone() for tensor in tensors(got.output)]
@@ -94,7 +96,7 @@ class _Check:
         del got, again, baseline, kept
 
         gradients = self._compare_gradients(second)
-        return {"error": error, "gradients": gradients, "compile_seconds": max(0.0, cold - warm), "kernels": kernels}
+        return {"error": error, "gradients": gradients, "compile_seconds": max(0.0, cold - warm), **costs}
 
     def _accepts(self, call: Call) -> bool:
         with self.blame():

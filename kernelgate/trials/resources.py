@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,12 @@ def watch() -> Iterator[list[dict[str, Any]]]:
             }
         )
     kernels += [{"name": kernel.name, "toolchain": "nvrtc", **kernel.resources()} for kernel in from_cuda]
+
+
+def compiled_graphs() -> int:
+    """How many torch.compile has made in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    return int(counters["stats"]["unique_graphs"]) if counters is not None else 0
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from kernelgate.trials.telemetry import Monitor
 
 Json = dict[str, Any]
 
-_LOOK_SECONDS = 10.0  # each look waits for our own load to fade from NVML's average, so not every task takes one
+_LOOK_SECONDS = 30.0  # each look waits for our own load to fade from NVML's average, so not every task takes one
 
 
 class Context:

@@ -80,7 +80,7 @@ def _run(context: Context, task: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"status": Status.DONE, **TASKS[task["kind"]](context, task)}
     except Unanswerable as why:
-        return {"status": Status.UNKNOWN, "reason": str(why)}
+        return {"status": Status.UNKNOWN, "reason": str(why), "foreseen": True}
     except (Exception, SystemExit) as error:
         lines = str(error).strip().splitlines()
         reason = f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

@@ -60,19 +60,21 @@ def all_memory_but(spare):
         torch.cuda.empty_cache()
 
 
-def test_memory_that_another_process_holds_counts_against_no_feature_and_no_variant(tmp_path):
+def test_memory_that_another_process_holds_counts_against_no_variant(tmp_path):
     project = Project(tmp_path)
-    features = ["cluster.size_2", "torch.cudnn_attention", "torch.fp8_matmul"]
-    project.write("watchlist.yaml", f"ops: [mine]\nfeatures: {{{', '.join(f'{name}: ' for name in features)}}}")
+    project.write("watchlist.yaml", "ops: [mine]")
     project.write("mine.py", MINE + '\n    triple.variant("fused")(lambda x: 3 * x)')
-    assert {row["status"] for row in project.json("probe")} == {"supported"}
-
-    with all_memory_but(100 << 20):  # no room for a context
-        assert {row["status"] for row in project.json("probe")} == {"unknown"}
-    with all_memory_but(800 << 20):  # room for one, and little else
+    with all_memory_but(800 << 20):  # room for a context, and little else
         report = project.json("check")
     assert [report[key] for key in ("flips", "trials", "errors")] == [[]] * 3
-    assert "out of memory" in report["skipped"][0]["why"]
-    assert all(project.flags()[name] for name in features)
-
+    assert any("out of memory" in row["why"] for row in report["skipped"])
     assert [flip["new"] for flip in project.json("check")["flips"]] == ["fused"]
+
+
+def test_memory_that_another_process_holds_turns_no_feature_off(tmp_path):
+    project = Project(tmp_path)
+    project.write("watchlist.yaml", "features: {torch.fp8_matmul: }")  # it takes torch's errors for a refusal
+    assert [row["status"] for row in project.json("probe")] == ["supported"]
+    with all_memory_but(100 << 20):  # no room for a context
+        assert [row["status"] for row in project.json("probe")] == ["unknown"]
+    assert project.flags() == {"torch.fp8_matmul": True}

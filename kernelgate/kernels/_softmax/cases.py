@@ -23,6 +23,8 @@ _CLASSES = (
 _LARGE = 2**25
 # ...unless the rows are this wide, as a large vocabulary is: torch gives each to a single block.
 _WIDE = 100_000
+# A backward pass through Python costs the host some 200 µs more than torch's does.
+_LARGE_BYTES_WITH_GRADIENTS = 2**28
 
 
 def on_last_dim(x: torch.Tensor, dim: int) -> bool:
@@ -38,14 +40,20 @@ def size_class(x: torch.Tensor, dim: int = -1) -> str:
         return "torch's widths"
     for limit, name in _CLASSES:
         if cols * x.dtype.itemsize <= limit:
-            if x.numel() >= _LARGE:
+            if x.numel() >= _fewest(x.dtype, needs_grad(x)):
                 return f"rows<={name}"
             return "few wide rows" if cols >= _WIDE else "small"
-    return "wider rows"
+    # However few they are, unless a backward pass adds its launch cost.
+    return "small" if needs_grad(x) and x.numel() < _fewest(x.dtype, True) else "wider rows"
+
+
+def _fewest(dtype: torch.dtype, gradients: bool) -> int:
+    return _LARGE_BYTES_WITH_GRADIENTS // dtype.itemsize if gradients else _LARGE
 
 
 def _case(cols: int, dtype: torch.dtype, rows: int = 0, **more: bool) -> dict[str, Any]:
-    return {"rows": rows or -(-_LARGE // cols), "cols": cols, "dtype": str(dtype).removeprefix("torch."), **more}
+    rows = rows or -(-_fewest(dtype, "grad" in more) // cols)
+    return {"rows": rows, "cols": cols, "dtype": str(dtype).removeprefix("torch."), **more}
 
 
 def timed() -> list[dict[str, Any]]:

@@ -13,12 +13,16 @@ _LARGE = 2**27
 _LARGER = {shapes.MANY_LONG: 2**28, shapes.WHOLE: 2**28}
 # On short rows its time goes by elements, and is several times longer.
 _MANY_ELEMENTS = 2**24
+# Bytes of a row. With less than two full rounds of loads, a block for each row can fall behind torch.
+_TWO_LOADS = 65536
 
 
 def size_class(x: torch.Tensor, dim: shapes.Dim = None) -> str:
     kind = shapes.kind(x, dim)
     if kind is None:
         return "other"
+    if kind == shapes.MANY_LONG and x.shape[-1] * x.dtype.itemsize < _TWO_LOADS:
+        return "torch's widths"
     return kind if x.numel() >= _fewest_elements(kind, x.dtype) else "small"
 
 

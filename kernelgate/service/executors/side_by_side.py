@@ -3,9 +3,11 @@
 import os
 import queue
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 
 from kernelgate.service.executors import Task
 from kernelgate.service.records import Result
@@ -15,6 +17,9 @@ Answers = Generator[tuple[Task, Result], None, None]
 
 _MOST = 12
 _CORES_EACH, _GPU_BYTES_EACH = 4 / 3, 6 << 30
+_SLOW_SECONDS = (
+    12  # a task that outlasts a worker's start and a kernel's compile: its group would end long after the rest
+)
 _WORTH_SHARING = 4  # tasks left in a group; with fewer, a second process would mostly repeat the first one's compiles
 
 
@@ -42,7 +47,7 @@ def room(gpu: str | None) -> int:
 def run(
     in_turn: Callable[[Iterable[Task]], Answers], interrupt: Callable[[], None], tasks: Iterable[Task], count: int
 ) -> Answers:
-    """A group stays in one process, until another has nothing left to do and takes half of what remains of it.
+    """A group stays in one process, until it proves slow or another is idle: that one then takes half of the rest.
 
     A task marked `alone` waits until it has the GPU to itself. So does one that went unanswered, as for want of memory.
 
@@ -71,7 +76,7 @@ def run(
                     count -= 1
                 elif isinstance(answer, BaseException):
                     raise answer
-                elif answer[1].status == Status.UNKNOWN and not answer[1].refused:
+                elif answer[1].status == Status.UNKNOWN and not (answer[1].refused or answer[1].foreseen):
                     again.append(answer[0])
                 else:
                     yield answer
@@ -80,6 +85,12 @@ def run(
             while count and wait(workers, timeout=0.05).not_done:  # a process may be starting at this moment
                 interrupt()
     yield from in_turn(task for task in again if task.get("group") not in board.failed)
+
+
+@dataclass
+class _Share:
+    tasks: deque[Task]
+    since: float = field(default_factory=time.monotonic)  # when its process was last given one
 
 
 class _Board:
@@ -91,26 +102,26 @@ class _Board:
             grouped[task.get("group", id(task))].append(task)
         self.waiting, self.closed = deque(grouped.values()), False
         self.failed: set[object] = set()
-        self._begun: list[deque[Task]] = []
+        self._shares: list[_Share] = []
         self._lock = threading.Lock()
 
     def share(self) -> Iterator[Task]:
         """One process's."""
-        own: deque[Task] = deque()
+        self._shares.append(own := _Share(deque()))
         while not self.closed:
             with self._lock:
-                if not (own := own or self._take()):
+                own.tasks, own.since = own.tasks or self._take(), time.monotonic()
+                if not own.tasks:
                     return
-                task = own.popleft()
+                task = own.tasks.popleft()
             if task.get("group") not in self.failed:
                 yield task
 
     def _take(self) -> deque[Task]:
-        if self.waiting:
-            taken = self.waiting.popleft()
-        else:
-            taken, longest = deque(), max(self._begun, key=len)
-            if len(longest) >= _WORTH_SHARING:
-                taken.extendleft(longest.pop() for _ in range(len(longest) // 2))
-        self._begun.append(taken)
-        return taken
+        slow = [share.tasks for share in self._shares if time.monotonic() - share.since > _SLOW_SECONDS]
+        if len(longest := max(slow, key=len, default=deque())) < 2:
+            if self.waiting:
+                return self.waiting.popleft()
+            if len(longest := max((share.tasks for share in self._shares), key=len)) < _WORTH_SHARING:
+                return deque()
+        return deque(reversed([longest.pop() for _ in range(len(longest) // 2)]))

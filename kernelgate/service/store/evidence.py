@@ -47,8 +47,7 @@ class EvidenceStore:
         return frozenset(f.name for f in features if (row := self.probe(f)) and row.status == Status.SUPPORTED)
 
     def of(self, op: OpInfo, features: Iterable[FeatureInfo]) -> Evidence:
-        checks = [Check(r.variant, r.case, Status(r.status), r.bucket, r.reason) for r in self.rows(CheckRow, op)]
-        timings = map(_timing, self.rows(TimingRow, op))
+        checks, timings = map(_check, self.rows(CheckRow, op)), map(_timing, self.rows(TimingRow, op))
         calls = dict.fromkeys(row.call for row in recorded.cases(self.db, op.name, self.stack_id))
         return Evidence(self.features_on(features), tuple(checks), tuple(timings), tuple(calls))
 
@@ -76,6 +75,11 @@ class EvidenceStore:
         self.db.add(row)
         self.db.commit()  # each result by itself, so that an interrupted run resumes from here
         return row
+
+
+def _check(row: CheckRow) -> Check:
+    compiled = bool(row.details.get("torch_compile"))
+    return Check(row.variant, row.case, Status(row.status), row.bucket, row.reason, compiled)
 
 
 def _timing(row: TimingRow) -> Timing:
