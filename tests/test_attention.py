@@ -82,7 +82,8 @@ def test_the_op_compiles_as_one_graph_with_symbolic_sizes():
 def test_the_triton_kernels_in_the_interpreter(project):
     program = """
         import torch
-        from attending import assert_attends, assert_block_lists, draw, ids_of
+        from attending import assert_attends, assert_block_lists, draw, ids_of, plain_attention
+        from gradients import batched_gradients
         from kernelgate.kernels._attention import backward, banded, forward, masks, tiles
 
         torch._C._set_deterministic_algorithms(True)  # which fills new tensors with NaN
@@ -102,6 +103,10 @@ def test_the_triton_kernels_in_the_interpreter(project):
             batch = 2 if kind in ("huge", "shared") else 1
             qkv = draw(queries, keys, batch=batch, heads=2, groups=1, width=24, dtype=torch.half, requires_grad=True)
             assert_attends(attend, *qkv, causal=causal, window=window, documents=ids_of(kind, batch, keys))
+
+        qkv = draw(4, 8, batch=1, heads=1, groups=1, width=16, dtype=torch.half, requires_grad=True)
+        ours, right = (batched_gradients(function(*qkv).half(), qkv) for function in (attend, plain_attention))
+        torch.testing.assert_close(ours, right, rtol=0.01, atol=0.01)
 
         q = torch.empty(1, 1, 768, 1)
         assert assert_block_lists(q, 768, True, 300, None, 128) == 0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gradients import batched_gradients
 
 import kernelgate
 from kernelgate.cuda import compiler
@@ -82,6 +83,18 @@ SQUARE = torch.zeros(4, 4)
 def test_a_wrong_call_names_its_cause(args, message):
     with kernelgate.override({"matmul": "tiled"}), pytest.raises(ValueError, match=message):
         matmul(*args)
+
+
+def test_no_kernel_takes_a_negated_view_or_a_batch_of_gradients(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    z, leaf, seen = torch.zeros(4, 4, dtype=torch.cfloat), SQUARE.clone().requires_grad_(), []
+    for place in range(3):
+        for matrix, suits in ((z.imag, True), (z.conj().imag, False)):
+            matrices = [matrix if at == place else SQUARE.clone() for at in range(3)]
+            assert operands.suit_kernels(*matrices, None) is suits
+    leaf.register_hook(lambda gradient: seen.append(operands.suit_kernels(gradient, SQUARE, None, None)))
+    batched_gradients(leaf * 2, [leaf])
+    assert seen == [False, False]
 
 
 def test_blocks_of_one_matrix_overlap_only_if_they_share_an_element():

@@ -62,6 +62,14 @@ def test_a_call_that_the_evidence_does_not_cover_gets_the_baseline(mark, other):
     assert [ran(mark, X), ran(mark, other), ran(mark, X)] == ["two", "baseline", "two"]
 
 
+def test_a_view_whose_memory_does_not_hold_its_values_gets_the_baseline():
+    op, z = make(any_layout=True), torch.zeros(60, 100, dtype=torch.cfloat)
+    pairs = [(z, z.conj()), (z.imag, z.conj().imag), (z[0, :1].imag, z[0, :1].conj().imag)]
+    write_flags({op.name: {op.bucket(plain): "one" for plain, _ in pairs}})
+    for plain, lazy in pairs:
+        assert [op(x).flatten()[0] for x in (plain, lazy, plain)] == [1, 0, 1]
+
+
 def test_scalars_and_torchs_modes_are_part_of_the_bucket(mark):
     assert [ran(mark, X, step) for step in (0, 0.0, False)] == ["two", "baseline", "baseline"]
     with torch.autocast("cpu"):

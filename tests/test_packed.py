@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from gradients import batched_gradients
 
 from kernelgate.cuda import compiler
 from kernelgate.flags import call_text
@@ -123,8 +124,12 @@ def test_the_baselines_compile_as_one_graph(name, dynamic):
             compiled(A, B, torch.tensor([2, 2], dtype=torch.int32), lengths[1])
 
 
-def test_a_variant_and_its_backward_compile_as_one_graph(monkeypatch):
+@pytest.fixture
+def stand_in(monkeypatch):
+    """For the kernels, so that what surrounds them can run."""
+
     def launch(move):
+        move.merged.data_ptr(), move.a.data_ptr()  # which a batched tensor lacks
         segments = Segments(*move[4:])
         if move.is_split:
             paddings = len(move.a) - move.a_total, len(move.b) - move.b_total
@@ -132,15 +137,29 @@ def test_a_variant_and_its_backward_compile_as_one_graph(monkeypatch):
         else:
             move.merged.copy_(plain.merge(move.a, move.b, segments))
 
+    monkeypatch.setattr(launchers, "_launcher", lambda variant: launch)
+
+
+def test_a_variant_and_its_backward_compile_as_one_graph(stand_in):
     def program(a, lengths):
         x = packed_merge.function("vectors")(a, None, lengths, [1, 2])
         return x, packed_split.function("vectors")(x, lengths, [1, 2], 1)[0]
 
-    monkeypatch.setattr(launchers, "_launcher", lambda variant: launch)
     a = A.clone().requires_grad_()
     x, back = torch.compile(program, fullgraph=True, backend="aot_eager")(a, torch.tensor([2, 1]))
     assert x.tolist() == [10, 11, 0, 12, 0, 0] and back.tolist() == [10, 11, 12, 0]
     assert torch.equal(torch.autograd.grad(back, a, back)[0], A)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_variants_backward_takes_a_batch_of_gradients(stand_in, side):
+    def program(variant):
+        x = packed_merge.function(variant)(a, b, [2, 1], [1, 1], a_total=3, b_total=2)
+        return packed_split.function(variant)(x, [1, 1], [0, 3], 1, 2)[side]
+
+    a, b = (torch.randn(count, 2, requires_grad=True) for count in (4, 3))
+    ours, right = map(batched_gradients, (program("vectors"), program("baseline")), [(a, b)] * 2)
+    torch.testing.assert_close(ours, right, rtol=0, atol=0)
 
 
 def test_buckets_are_a_few_classes():

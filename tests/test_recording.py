@@ -95,6 +95,7 @@ def test_a_rebuilt_call_is_the_same_but_for_its_random_values(notes, args, kwarg
 def test_calls_that_cannot_be_made_again_are_noted_with_the_reason_alone(notes):
     op = gated(lambda x, other=None, out=None: x)
     op(X, enum.Enum("Mode", "A").A), op(X, "secret " * 20), op(X.to_sparse()), op(X, out=X[2:]), torch.vmap(op)(X)
+    op(X.cfloat().conj()), op(X, X.cfloat().conj().imag)
     with torch.autocast("cpu"):
         op(X)
     found = notes()
@@ -103,6 +104,8 @@ def test_calls_that_cannot_be_made_again_are_noted_with_the_reason_alone(notes):
         "other is a long string, which may be data",
         "x isn't a plain, dense tensor",
         "it is made inside vmap or another transform",
+        "x is a conjugated or negated view",
+        "other is a conjugated or negated view",
         "it writes to out, which shares memory with another argument",
         "it is made under autocast, and trials aren't",
     ]

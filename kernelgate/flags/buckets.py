@@ -42,6 +42,11 @@ def label(facts: Facts) -> str:
     return text if own is None else f"{text} | {_text(own)}"
 
 
+def is_lazy(tensor: Any) -> bool:
+    """Whether torch has yet to conjugate or negate its memory, as in `z.conj()` and `z.conj().imag`."""
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
 def _value(torch: Any, value: Any, detailed: bool, by_layout: bool, tensors: list[Any]) -> Facts:
     if torch is not None and isinstance(value, torch.Tensor):
         tensors.append(value)
@@ -76,6 +81,8 @@ def _tensor(torch: Any, tensor: Any, detailed: bool, by_layout: bool) -> Facts:
                 tags.append("unaligned")
         except RuntimeError:  # inside vmap and its kin
             tags.append("transformed")
+        if is_lazy(tensor):
+            tags.append("lazy")
     if tensor.requires_grad and torch.is_grad_enabled():
         tags.append("grad")
     sizes = tuple([_power_of_two(size) for size in tensor.shape]) if detailed else None

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kernelgate.flags.buckets import ALIGNMENT
+from kernelgate.flags.buckets import ALIGNMENT, is_lazy
 
 PREFIX = "recorded"
 LONGEST, LONGEST_STRING = 1000, 64
@@ -83,6 +83,8 @@ def write(torch: Any, arguments: Mapping[str, Any], device: Any) -> str:
 def _write_tensor(torch: Any, name: str, tensor: Any, device: Any) -> str:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise Unrecordable(f"{name} isn't a plain, dense tensor")
+    if is_lazy(tensor):
+        raise Unrecordable(f"{name} is a conjugated or negated view")
     if tensor.device != device and tensor.device.type != "cpu":
         raise Unrecordable("its tensors are on several devices")
     try:

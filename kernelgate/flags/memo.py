@@ -19,8 +19,8 @@ NO_KEY = (TypeError, RuntimeError)
 # and True would be one key.
 _ARGUMENT = (
     "({0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.device,"
-    " {0}.requires_grad and __grad_enabled(), {0}.data_ptr() & 15) if (__kind := __type({0})) in __tensors"
-    " else (__kind, {0}) if __kind in __scalars else __container({0})"
+    " {0}.requires_grad and __grad_enabled(), {0}.data_ptr() & 15, {0}.is_neg(), {0}.is_conj())"
+    " if (__kind := __type({0})) in __tensors else (__kind, {0}) if __kind in __scalars else __container({0})"
 )
 
 

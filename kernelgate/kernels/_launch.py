@@ -45,7 +45,19 @@ def is_plain(tensor: object) -> bool:
         and not tensor.is_nested
         and torch.autograd.forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
+        # A graph resolves a negated view on its way into an operator, and is never batched.
+        and (torch.compiler.is_dynamo_compiling() or not (tensor.is_neg() or _is_batched(tensor)))
     )
+
+
+def _is_batched(tensor: torch.Tensor) -> bool:
+    """By `is_grads_batched`, which is no functorch transform."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def are_plain_gradients(*gradients: torch.Tensor) -> bool:
+    """No `accepts` has seen them, and a plain forward pass may be followed by a batched backward one."""
+    return torch.compiler.is_compiling() or all(map(is_plain, gradients))
 
 
 def holds_gpu_floats(tensor: torch.Tensor) -> bool:

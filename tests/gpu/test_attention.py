@@ -5,7 +5,8 @@ import threading
 
 import pytest
 import torch
-from attending import assert_attends, assert_block_lists, draw, ids_of
+from attending import assert_attends, assert_block_lists, draw, ids_of, plain_attention
+from gradients import batched_gradients
 
 import kernelgate
 from kernelgate.kernels import attention
@@ -84,6 +85,13 @@ def test_banded_gradients_repeat_exactly_and_take_a_broadcast_upstream(dim):
     upstream = torch.randn_like(out).narrow(dim, 0, 1).expand_as(out)
     first, second = (torch.autograd.grad(out, qkv, x, retain_graph=True) for x in (upstream, upstream.contiguous()))
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_banded_gradients_may_be_batched():
+    qkv = draw(64, 64, requires_grad=True, **HALF)
+    ours, right = (batched_gradients(attend(*qkv).half(), qkv) for attend in (forced("banded"), plain_attention))
+    torch.testing.assert_close(ours, right, rtol=0.01, atol=0.01)
 
 
 def test_banded_gradients_refuse_a_second_derivative():

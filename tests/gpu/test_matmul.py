@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from gradients import batched_gradients
 
 import kernelgate
 from kernelgate.kernels import MatmulHeuristicResult, matmul, matmul_lt, warmup
@@ -221,6 +222,14 @@ def test_enable_streamk_takes_the_best_kernel_that_the_flags_allow():
         with torch.autocast("cuda", torch.float16):
             assert matmul(a, b, enable_streamk=True).dtype == torch.float16
         assert torch.vmap(lambda a: matmul(a, b, enable_streamk=True))(a[None]).shape == (1, 256, 256)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_negated_views_and_batched_gradients_go_to_the_baseline():
+    z, b = torch.randn(64, 64, device=GPU, dtype=torch.cfloat), torch.randn(64, 64, device=GPU, requires_grad=True)
+    assert [matmul.chosen(a, b, enable_streamk=True) for a in (z.imag, z.conj().imag)] == ["stream_k", "baseline"]
+    ours, right = (batched_gradients(y, [b]) for y in (matmul(z.imag, b, enable_streamk=True), z.imag @ b))
+    torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("settings", "enable_streamk"), list(itertools.product([FEATURES, {}], [False, True])))

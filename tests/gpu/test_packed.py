@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from gradients import batched_gradients
 
 import kernelgate
 from kernelgate.kernels import packed_merge, packed_split
@@ -228,6 +229,17 @@ def test_several_threads_on_their_own_streams(variant):
         for thread in threads:
             thread.join()
     assert all(torch.equal(results[index], merged(a, b, **given)) for index, (a, b, given) in enumerate(calls))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients_are_the_baselines():
+    def gradients(variant):
+        with forcing(variant):
+            return batched_gradients(packed_split(packed_merge(a, b, **given), **given)[1], (a, b))
+
+    a, b, given = draw()
+    a.requires_grad_(), b.requires_grad_()
+    torch.testing.assert_close(gradients("vectors"), gradients("baseline"), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

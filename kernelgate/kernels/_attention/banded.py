@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelgate.kernels._attention import masks
 from kernelgate.kernels._attention.layout import packed
-from kernelgate.kernels._launch import is_traced, traceable
+from kernelgate.kernels._launch import are_plain_gradients, is_traced, traceable
 
 _WIDEST_WITH_GRADIENTS = 128  # a block's registers hold two tiles of them
 
@@ -76,7 +76,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_traceable_backward(*ctx.saved_tensors, d_out, *ctx.scalars), None, None, None, None
+    # Given a batch of gradients, torch calls an operator once for each.
+    run = _traceable_backward if are_plain_gradients(d_out) else torch.ops.kernelgate.attention_banded_backward
+    return *run(*ctx.saved_tensors, d_out, *ctx.scalars), None, None, None, None
 
 
 class _Eager(torch.autograd.Function):

@@ -2,6 +2,8 @@
 
 import torch
 
+from kernelgate.kernels._launch import is_plain
+
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALVES = (torch.bfloat16, torch.float16)
 RESULTS = (*HALVES, torch.float32)
@@ -89,13 +91,10 @@ def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 def suit_kernels(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None, out_dtype: torch.dtype | None) -> bool:
     if problem(a, b, out, out_dtype) or not a.is_cuda or a.dtype not in (*RESULTS, *FP8):
         return False
-    for tensor in (a, b) if out is None else (a, b, out):
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            return False
-    # A caller can ask for a variant anywhere, and only torch knows what to do in these modes.
-    if torch.is_autocast_enabled("cuda") and not a.dtype == b.dtype == torch.get_autocast_dtype("cuda"):
+    # A caller can ask for a variant anywhere, so no bucket keeps these away.
+    if not (is_plain(a) and is_plain(b) and (out is None or is_plain(out))):
         return False
-    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cuda") and not a.dtype == b.dtype == torch.get_autocast_dtype("cuda"):
         return False
     if a.dtype.itemsize != b.dtype.itemsize or (a.dtype not in FP8 and a.dtype != b.dtype):
         return False

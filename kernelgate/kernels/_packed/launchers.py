@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._launch import needs_grad, traceable
+from kernelgate.kernels._launch import are_plain_gradients, needs_grad, traceable
+from kernelgate.kernels._packed import plain
+from kernelgate.kernels._packed.lengths import Segments
 
 
 class Move(NamedTuple):
@@ -101,7 +103,10 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         a_lengths, b_lengths = ctx.saved_tensors
-        a, b = split(ctx.variant, gradient, a_lengths, b_lengths, *ctx.sizes)
+        if are_plain_gradients(gradient):
+            a, b = split(ctx.variant, gradient, a_lengths, b_lengths, *ctx.sizes)
+        else:
+            a, b = plain.split(gradient, Segments(a_lengths, b_lengths, *ctx.sizes[:2]), *ctx.sizes[2:])
         return None, a, b if ctx.has_b else None, None, None, None, None
 
 
@@ -115,5 +120,9 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, a: Tensor, b: Tensor) -> tuple[Tensor | None, ...]:
         a_lengths, b_lengths = ctx.saved_tensors
-        gradient = merge(ctx.variant, a, b, a_lengths, b_lengths, *ctx.totals)
+        if are_plain_gradients(a, b):
+            gradient = merge(ctx.variant, a, b, a_lengths, b_lengths, *ctx.totals)
+        else:
+            segments = Segments(a_lengths, b_lengths, *ctx.totals)
+            gradient = plain.merge_by_gathering(a[: segments.a_total], b[: segments.b_total], segments)
         return None, gradient, None, None, None, None, None, None

@@ -18,17 +18,22 @@ def merge(a: Tensor, b: Tensor | None, segments: Segments) -> Tensor:
         b = a.new_zeros(segments.b_total, *a.shape[1:]) if b is None else b
         pairs = zip(a.split_with_sizes(listed[0]), b.split_with_sizes(listed[1]), strict=True)
         return torch.cat([piece for pair in pairs for piece in pair]).contiguous()
-    a_places, b_places = _places(segments, a.device)
-    rows = segments.a_total + segments.b_total
     if b is not None and _gathers_faster(a, b):
-        order = a_places.new_empty(rows)
-        order[torch.cat([a_places, b_places])] = torch.arange(rows, device=a.device)
-        return torch.cat([a, b]).index_select(0, order)
-    out = (a.new_zeros if b is None else a.new_empty)(rows, *a.shape[1:])
+        return merge_by_gathering(a, b, segments)
+    a_places, b_places = _places(segments, a.device)
+    out = (a.new_zeros if b is None else a.new_empty)(segments.a_total + segments.b_total, *a.shape[1:])
     _scatter(out, a_places, a)
     if b is not None:
         _scatter(out, b_places, b)
     return out
+
+
+def merge_by_gathering(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+    """Of sides with no padding. It writes no rows in place, so either side may be batched alone."""
+    places = torch.cat(_places(segments, a.device))
+    order = torch.empty_like(places)
+    order[places] = torch.arange(places.shape[0], device=a.device)
+    return torch.cat([a, b]).index_select(0, order)
 
 
 def split(x: Tensor, segments: Segments, a_padding: int, b_padding: int) -> tuple[Tensor, Tensor]:

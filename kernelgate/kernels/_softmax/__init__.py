@@ -77,9 +77,7 @@ class _Tracked(torch.autograd.Function):
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
         (y,) = ctx.saved_tensors
         # Gradients are enabled here only for a second derivative, which torch's formula has.
-        if torch.compiler.is_compiling() or (
-            not torch.is_grad_enabled() and is_plain(dy) and not torch._C._functorch.is_legacy_batchedtensor(dy)
-        ):
+        if torch.compiler.is_compiling() or (not torch.is_grad_enabled() and is_plain(dy)):
             return _backward(y, dy, ctx.variant), None
         return torch._softmax_backward_data(dy, y, -1, y.dtype), None
 
