@@ -3,7 +3,7 @@ import torch
 from helpers import write_flags
 
 import kernelgate
-from kernelgate.flags.lookup import FlagsWarning
+from kernelgate import FlagsWarning
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 X = torch.zeros(60, 100)
@@ -64,7 +64,7 @@ def test_a_call_that_the_evidence_does_not_cover_gets_the_baseline(mark, other):
 
 def test_a_view_whose_memory_does_not_hold_its_values_gets_the_baseline():
     op, z = make(any_layout=True), torch.zeros(60, 100, dtype=torch.cfloat)
-    pairs = [(z, z.conj()), (z.imag, z.conj().imag), (z[0, :1].imag, z[0, :1].conj().imag)]
+    pairs = [(z, z.conj()), *((one.imag, one.conj().imag) for one in (z, z[0, 1:2], z.cdouble()))]
     write_flags({op.name: {op.bucket(plain): "one" for plain, _ in pairs}})
     for plain, lazy in pairs:
         assert [op(x).flatten()[0] for x in (plain, lazy, plain)] == [1, 0, 1]

@@ -16,10 +16,12 @@ _MOST_ITEMS = 256  # a longer list, of lengths say, is seldom the same twice, an
 NO_KEY = (TypeError, RuntimeError)
 
 # The helpers' names start with two underscores, so that no parameter hides them. A scalar goes with its type, or 1, 1.0
-# and True would be one key.
+# and True would be one key. Asking each tensor whether it is lazy would add a quarter to the time, and few can be: a
+# conjugated view is complex, and a negated one is an imaginary part, which is never aligned.
 _ARGUMENT = (
-    "({0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.device,"
-    " {0}.requires_grad and __grad_enabled(), {0}.data_ptr() & 15, {0}.is_neg(), {0}.is_conj())"
+    "({0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.device, {0}.requires_grad and __grad_enabled(),"
+    " (__dtype, {0}.is_conj()) if (__dtype := {0}.dtype).is_complex else __dtype,"
+    " (__skew := {0}.data_ptr() & 15) and (__skew, {0}.is_neg()))"
     " if (__kind := __type({0})) in __tensors else (__kind, {0}) if __kind in __scalars else __container({0})"
 )
 
