@@ -3,9 +3,6 @@
 
 #include "../_cuda/basics.cuh"
 
-using i64 = long long;
-using Half = unsigned short;
-
 constexpr int HALVES_PER_VECTOR = 8;
 
 // This thread's first item, where a block takes EACH for every thread.

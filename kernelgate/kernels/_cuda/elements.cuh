@@ -1,4 +1,7 @@
 // The element types, without CUDA's headers: how a 32-bit word turns into floats and back.
+// The host defines ELEMENT as one of them.
+
+#include "basics.cuh"
 
 struct Fp32 {
   using Bits = unsigned;
@@ -49,3 +52,18 @@ struct Fp16 {
     return a;
   }
 };
+
+using Bits = ELEMENT::Bits;
+constexpr int PER_WORD = ELEMENT::PER_WORD, PER_VECTOR = 4 * PER_WORD;
+
+// The first element in a word.
+__device__ inline float as_float(u32 word) {
+  float values[PER_WORD];
+  ELEMENT::unpack(word, values);
+  return values[0];
+}
+
+__device__ inline Bits as_bits(float value) {
+  const float values[2] = {value, 0};
+  return ELEMENT::pack(values);
+}

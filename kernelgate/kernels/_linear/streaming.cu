@@ -11,8 +11,6 @@
 #include "decode.cuh"
 #include "pipeline.cuh"
 
-using Half = unsigned short;
-
 constexpr int TILE = 16, ROWS = 8 * OCTETS, HELPERS = 4, SPAN = WARPS * CHUNK;
 constexpr int STEPS = CHUNK / 32;  // in a step, each of a quad's four lanes decodes eight weights of two features
 constexpr int BLOCK_BYTES = BLOCK * BITS / 8, DATA_BYTES = SPAN * BITS / 8, SCALE_BYTES = SPAN / BLOCK;

@@ -6,8 +6,6 @@
 
 #include "../_cuda/asynchronous.cuh"
 
-using i64 = long long;
-
 // The table's kernel starts only when all earlier work is done, so nothing but the table needs this wait.
 __device__ inline void await_edges() {
 #if __CUDA_ARCH__ >= 900

@@ -3,7 +3,6 @@
 
 #include "runs.cuh"
 
-using Half = unsigned short;
 using Unit = UNIT;
 constexpr int STEP = 32 * sizeof(Unit), WARP_BYTES = LOADS * STEP;
 

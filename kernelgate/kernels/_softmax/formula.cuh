@@ -5,15 +5,10 @@
 //
 // The host defines KERNEL (its name), ELEMENT and BACKWARD. No CUDA header is included, so NVRTC is all it takes.
 
-#include "../_cuda/basics.cuh"
 #include "../_cuda/elements.cuh"
 
 #define INFINITY __int_as_float(0x7f800000)
 
-using i64 = long long;
-using Bits = ELEMENT::Bits;
-constexpr int PER_WORD = ELEMENT::PER_WORD;
-constexpr int PER_VECTOR = 4 * PER_WORD;
 constexpr int INPUTS = BACKWARD ? 2 : 1;
 constexpr u32 NOTHING = BACKWARD ? 0 : ELEMENT::MINUS_INFINITY;  // its term is 0
 
@@ -50,43 +45,19 @@ struct Result {
   }
 };
 
-// The first element in a word.
-__device__ inline float as_float(u32 word) {
-  float values[PER_WORD];
-  ELEMENT::unpack(word, values);
-  return values[0];
-}
-
-__device__ inline Bits as_bits(float value) {
-  const float values[2] = {value, 0};
-  return ELEMENT::pack(values);
-}
-
-template <int COUNT>
-__device__ inline float max_of_lanes(float value) {
-  for (int step = COUNT / 2; step; step /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
-  return value;
-}
-
-template <int COUNT>
-__device__ inline float sum_of_lanes(float value) {
-  for (int step = COUNT / 2; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
-  return value;
-}
-
 // A whole warp calls this, and each lane gets the answer.
 __device__ inline Summary merged(const Summary* parts, int count) {
   float top = -INFINITY, sum = 0;
   if (!BACKWARD) {
 #pragma unroll 1
     for (int i = threadIdx.x % 32; i < count; i += 32) top = fmaxf(top, parts[i].top);
-    top = warp_max(top);
+    top = max_of_lanes<32>(top);
   }
 #pragma unroll 1
   for (int i = threadIdx.x % 32; i < count; i += 32) {
     sum += BACKWARD ? parts[i].sum : parts[i].sum * weight(parts[i].top, finite(top));
   }
-  return {top, warp_sum(sum)};
+  return {top, sum_of_lanes<32>(sum)};
 }
 
 // From each warp's summary. Once in a kernel, since nothing guards the shared memory against a second use.

@@ -60,7 +60,7 @@ KERNEL(THREADS) sum_cluster(Job job) {
   if (cluster.thread_rank() == 0) {
     float whole = 0;
     for (u32 piece = 0; piece < job.pieces; ++piece) whole += partials[piece];
-    job.out[blockIdx.x / job.pieces] = rounded(whole);
+    job.out[blockIdx.x / job.pieces] = as_bits(whole);
   }
 }
 #endif

@@ -5,10 +5,10 @@
 
 __device__ float block_sum(float value) {
   __shared__ float warps[THREADS / 32];
-  value = warp_sum(value);
+  value = sum_of_lanes<32>(value);
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return warp_sum(threadIdx.x < THREADS / 32 ? warps[threadIdx.x] : 0);
+  return sum_of_lanes<32>(threadIdx.x < THREADS / 32 ? warps[threadIdx.x] : 0);
 }
 
 KERNEL(THREADS) sum_plain(Job job) { store_piece(job, blockIdx.x, block_sum(share_of_piece(job, blockIdx.x))); }
@@ -17,9 +17,8 @@ KERNEL(THREADS) finish_plain(Job job) { store_row(job, blockIdx.x, block_sum(sha
 template <int LANES>
 __device__ void sum_side_by_side(const Job& job) {
   const u64 row = u64(blockIdx.x) * (FEW_THREADS / LANES) + threadIdx.x / LANES;
-  float sum = row < job.rows ? share<LANES>(job, row, threadIdx.x % LANES, 0, 1) : 0;
-  for (int step = LANES / 2; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-  if (row < job.rows && threadIdx.x % LANES == 0) job.out[row] = rounded(sum);
+  const float sum = sum_of_lanes<LANES>(row < job.rows ? share<LANES>(job, row, threadIdx.x % LANES, 0, 1) : 0);
+  if (row < job.rows && threadIdx.x % LANES == 0) job.out[row] = as_bits(sum);
 }
 
 KERNEL(FEW_THREADS) sum_lanes_32(Job job) { sum_side_by_side<32>(job); }
@@ -43,7 +42,7 @@ __device__ void sum_by_threads(const Bits* from, Bits* out, u32 rows, u32 cols, 
     float sum = 0;
 #pragma unroll 4
     for (u32 i = 0; i < units; ++i) sum += total(reinterpret_cast<const Unit*>(stage)[padded(row * units + i)]);
-    out[row] = rounded(sum);
+    out[row] = as_bits(sum);
   }
 }
 

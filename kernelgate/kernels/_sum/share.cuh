@@ -1,9 +1,6 @@
 // One thread's share of a row's sum. The kernels differ in how they bring the shares together.
 
-#include "../_cuda/basics.cuh"
 #include "../_cuda/elements.cuh"
-
-using Bits = ELEMENT::Bits;
 
 constexpr int IN_FLIGHT = 4;  // 16-byte loads. With 1,024 threads on an SM, that covers the latency of memory.
 
@@ -16,30 +13,21 @@ struct Job {
   u32 pieces;  // the blocks that share a row
 };
 
-__device__ inline float total(unsigned short half) {
-  float values[2];
-  ELEMENT::unpack(half, values);
-  return values[0];
-}
+__device__ inline float total(Half half) { return as_float(half); }
 
 __device__ inline float total(u32 word) {
   float values[2];
   ELEMENT::unpack(word, values);
-  return ELEMENT::PER_WORD == 1 ? values[0] : values[0] + values[1];
+  return PER_WORD == 1 ? values[0] : values[0] + values[1];
 }
 
 __device__ inline float total(uint2 two) { return total(two.x) + total(two.y); }
 __device__ inline float total(uint4 four) { return (total(four.x) + total(four.y)) + (total(four.z) + total(four.w)); }
 
-__device__ inline Bits rounded(float sum) {
-  const float values[2] = {sum, 0};
-  return ELEMENT::pack(values);
-}
-
 // LANES threads share a piece, which is every `pieces`th tile of the row. A row may start and end at any element.
 template <int LANES>
 __device__ inline float share(const Job& job, u64 row, u32 lane, u32 piece, u32 pieces) {
-  constexpr int PER_VECTOR = 16 / sizeof(Bits), TILE = IN_FLIGHT * LANES;
+  constexpr int TILE = IN_FLIGHT * LANES;
   static_assert(LANES >= PER_VECTOR);
   const Bits* from = job.x + row * job.cols;
   const u32 head = min(job.cols, -u64(from) % 16 / sizeof(Bits)), tail = (job.cols - head) % PER_VECTOR;
@@ -86,7 +74,7 @@ __device__ inline float share_of_partials(const Job& job, u32 row) {
 
 // These two take the sum from the block's first thread.
 __device__ inline void store_row(const Job& job, u32 row, float sum) {
-  if (threadIdx.x == 0) job.out[row] = rounded(sum);
+  if (threadIdx.x == 0) job.out[row] = as_bits(sum);
 }
 
 __device__ inline void store_piece(const Job& job, u32 piece, float sum) {

@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float values[PER_VECTOR];
     for (int w = 0; w < 4; ++w) ELEMENT::unpack(words[w], values + w * PER_WORD);
     if (!is_whole(v) && position(v) < row.skew() + cols) {
-      for (int i = 0; i < PER_VECTOR; ++i) values[i] = value_of(row.bits(index(v) + i));
+      for (int i = 0; i < PER_VECTOR; ++i) values[i] = as_float(row.bits(index(v) + i));
     }
     largest[v] = values[0];
     for (int i = 1; i < PER_VECTOR; ++i) largest[v] = larger(largest[v], values[i]);

@@ -1,18 +1,9 @@
 // The order of the result: larger values first, any NaN above all numbers, and equal values by their index.
 // No two elements of a row tie in it, so every kernel gives the same answer, however its threads are scheduled.
 
-#include "../_cuda/basics.cuh"
 #include "../_cuda/elements.cuh"
 
-using Bits = ELEMENT::Bits;
-constexpr int PER_WORD = ELEMENT::PER_WORD, PER_VECTOR = 4 * PER_WORD;
 constexpr u32 EMPTY = ELEMENT::MINUS_INFINITY;  // stands past a row's end, where its index loses every tie
-
-__device__ inline float value_of(u32 bits) {
-  float values[PER_WORD];
-  ELEMENT::unpack(bits, values);
-  return values[0];
-}
 
 // Unlike fmaxf, it keeps a NaN.
 __device__ inline float larger(float a, float b) {
@@ -43,7 +34,7 @@ struct Row {
   u32 cols;
 
   __device__ u32 bits(u32 index) const { return index < cols ? __ldg(data + index) : Bits(EMPTY); }
-  __device__ u64 entry(u32 index) const { return entry_of(key_of(value_of(bits(index))), index); }
+  __device__ u64 entry(u32 index) const { return entry_of(key_of(as_float(bits(index))), index); }
 
   // How many elements lie between the last 16-byte boundary and the row's start.
   __device__ u32 skew() const { return u64(data) % 16 / sizeof(Bits); }

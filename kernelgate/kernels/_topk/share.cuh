@@ -36,7 +36,7 @@ struct Share {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) held[item] = row.bits(index_at(position(item)));
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) values[item] = value_of(held[item]);
+    for (int item = 0; item < ITEMS; ++item) values[item] = as_float(held[item]);
   }
 
   __device__ u32 largest_key() const {

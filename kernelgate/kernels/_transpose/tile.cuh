@@ -2,9 +2,8 @@
 
 #include "../_cuda/basics.cuh"
 
-using i64 = long long;
 #if BYTES == 2
-using Element = unsigned short;
+using Element = Half;
 #else
 using Element = u32;
 #endif
