@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from kernelgate.flags import paths
+from kernelgate.flags import cache_file, paths
 
 _OWN_HEADER = re.compile(r'^#include "([\w./]+\.cuh)"$', re.MULTILINE)
 
@@ -90,13 +90,12 @@ def cached_cubin(source: str, arch: str, defines: Mapping[str, object], include:
     """Machine code, kept in the state folder where that can be written."""
     toolchain = version(), library(), *map(_contents, include)
     key = hashlib.sha256(repr((source, arch, sorted(defines.items()), *toolchain)).encode()).hexdigest()
-    with contextlib.suppress(OSError, RuntimeError):
-        stored = _cache_file(key).read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():  # the driver trusts the sizes inside a cubin
-            return stored[32:]
-    cubin = build(source, arch, defines, include).cubin
-    with contextlib.suppress(OSError, RuntimeError):
-        paths.write_atomically(_cache_file(key), hashlib.sha256(cubin).digest() + cubin)
+    try:
+        path = paths.home() / "cache" / "cubins" / key
+    except (OSError, RuntimeError):  # a user with no home folder
+        return build(source, arch, defines, include).cubin
+    if (cubin := cache_file.read(path)) is None:  # or damaged: the driver trusts the sizes inside a cubin
+        cache_file.write(path, cubin := build(source, arch, defines, include).cubin)
     return cubin
 
 
@@ -117,10 +116,6 @@ def _contents(folder: Path) -> str:
     """Tells one release's headers from another's in the same place, without reading thousands of files."""
     files = sorted((file, file.stat()) for file in folder.rglob("*") if file.is_file())
     return hashlib.sha256(repr([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]).encode()).hexdigest()
-
-
-def _cache_file(key: str) -> Path:
-    return paths.home() / "cache" / "cubins" / key
 
 
 def _call(function: Any, *args: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from sqlalchemy import select
 
 from kernelgate.service import watchlist
-from kernelgate.service.errors import BadInput, suggest
+from kernelgate.service.errors import BadInput, require_features
 from kernelgate.service.executors import Job, Task
 from kernelgate.service.records import Result
 from kernelgate.service.report import Entry
@@ -126,10 +126,7 @@ def _cell(row: Entry) -> tuple[Any, ...]:
 
 
 def _named(features: list[Entry], names: Sequence[str], toolchains: Collection[str]) -> list[Entry]:
-    known = [feature["name"] for feature in features]
-    for name in names:
-        if not any(fnmatchcase(feature, name) for feature in known):
-            raise BadInput(f"no feature is named {name!r}; {suggest(name, known)}")
+    require_features(names, [feature["name"] for feature in features])
     return [
         feature
         for feature in features

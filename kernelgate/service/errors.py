@@ -1,7 +1,8 @@
 """The errors that end a command."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 # Between an address and the cause. Failures with one cause are shown together.
 UNREACHABLE = " can't be reached: "
@@ -37,6 +38,12 @@ class NotInstallable(Unfinished):
 class NotLoaded(Unfinished):
     def __init__(self, candidate: str, why: str) -> None:
         super().__init__(f"{candidate} isn't what got loaded, so its results are refused: {why}")
+
+
+def require_features(patterns: Iterable[str], known: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise BadInput(f"no feature is named {pattern!r}; {suggest(pattern, known)}")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from kernelgate.service import export, survey
-from kernelgate.service.errors import BadInput, suggest
+from kernelgate.service.errors import require_features
 from kernelgate.service.executors import Task
 from kernelgate.service.records import FeatureInfo, Result
 from kernelgate.service.report import Entry
@@ -92,8 +92,5 @@ def flip(target: Target, features: Sequence[FeatureInfo]) -> None:
 
 
 def named(target: Target, names: Sequence[str]) -> list[FeatureInfo]:
-    known = [feature.name for feature in target.catalogue.features]
-    for name in names:
-        if not any(fnmatchcase(feature, name) for feature in known):
-            raise BadInput(f"no feature is named {name!r}; {suggest(name, known)}")
+    require_features(names, [feature.name for feature in target.catalogue.features])
     return [f for f in target.catalogue.features if not names or any(fnmatchcase(f.name, name) for name in names)]
