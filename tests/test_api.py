@@ -232,6 +232,8 @@ def test_pin_unpin_and_roll_back(changing, home):
         post(api, "flags/softmax/unpin")["flag"]["value"] == published() == dict.fromkeys((first, second), "one_pass")
     )
     earliest = items(api, "flips", stack=OWN, flag="kernelgate.softmax")[-1]
+    change = post(api, "flags/softmax/rollback", flip=earliest["id"], bucket=first)
+    assert change["flag"]["value"] == published() == {second: "one_pass"}
     assert post(api, "flags/softmax/rollback", flip=earliest["id"])["flag"]["value"] == published() == {}
     history = [(flip["action"], flip["who"], flip["reason"]) for flip in get(api, "flips", limit=4)["items"]]
     assert history == [(action, *SIGNED.values()) for action in ("rollback", "rollback", "unpin", "pin")]

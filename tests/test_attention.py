@@ -48,6 +48,7 @@ def test_under_autocast_the_types_may_differ():
     ("change", "message"),
     [
         ({"q": torch.ones(4, 5, 8)}, "q must be [batch, heads, length, width], not [4, 5, 8]"),
+        ({"v": None}, "v must be a tensor, not a NoneType"),
         ({"k": torch.ones(2, 2, 6, 8, dtype=torch.int32)}, "k must be floating point, not torch.int32"),
         ({"v": torch.ones(2, 2, 6, 8).half()}, "v is torch.float16, and q is torch.float32"),
         ({"v": torch.ones(2, 2, 6, 8, device="meta")}, "v is on meta, and q on cpu"),

@@ -16,8 +16,8 @@ from helpers import Upstream, write_flags
 from staged import LARGE, OP, SMALL, STACK, Stack, own_id
 
 import kernelgate
+from kernelgate import FlagsWarning
 from kernelgate.flags import file, paths, prepared, source
-from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.service import delivery, export, pins
 from kernelgate.service.errors import BadInput, NotFound, Unfinished
 from kernelgate.service.sources import http

@@ -6,8 +6,8 @@ import pytest
 from helpers import write_flags
 
 import kernelgate
+from kernelgate import FlagsWarning
 from kernelgate.flags import ops, overrides, paths
-from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.service import interpreter, variables, watchlist
 from kernelgate.service.errors import BadInput
 from kernelgate.service.sources import settings

@@ -59,7 +59,7 @@ def test_check_runs_once_installed(origin, checkout, wheel, environment, tmp_pat
     assert list(environment.parent.glob("lib/*/site-packages/kernelgate/kernels/_softmax/cluster.cu"))
     if origin == "wheel":  # the same service, on a stack that has torch and not this copy of kernelgate
         report = json.loads(check("--offline", "--json", "--python", sys.executable).stdout)
-        assert {"what": "kernelgate.matmul:persistent_tma", "why": "it needs triton.tma"} in report["skipped"]
+        assert {"what": "kernelgate.matmul:persistent_tma", "why": "no GPU"} in report["skipped"]
 
     upstream.index("demo", "1.0")
     user.write("watchlist.yaml", f"sources: {{demo: {{kind: index, package: demo, url: '{upstream.url}/simple'}}}}")

@@ -8,15 +8,10 @@ import torch
 from helpers import write_flags
 
 import kernelgate
-from kernelgate import enabled, override
+from kernelgate import FlagsWarning, enabled, override
 from kernelgate.flags import file, paths
-from kernelgate.flags.lookup import FlagsWarning
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
-
-
-def test_the_public_names():
-    assert kernelgate.__all__ == ["digest", "enabled", "op", "override", "reload"]
 
 
 def test_with_no_gpu_the_cpu_stack_answers():
@@ -64,6 +59,12 @@ def test_a_bad_file_gives_off_and_one_warning(damage, message):
     with pytest.warns(FlagsWarning, match=message) as caught:
         assert not any([enabled("a"), enabled("b"), enabled("a", "cpu")])
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::kernelgate.FlagsWarning")
+def test_a_program_may_refuse_to_start_without_flags():
+    with pytest.raises(FlagsWarning, match="no flags for this stack"):
+        enabled("a")
 
 
 def test_a_flag_is_stale_once_a_package_that_it_names_has_changed():

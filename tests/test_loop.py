@@ -296,7 +296,9 @@ def test_mistakes_in_the_users_code_are_named_and_stop_nothing_else(project):
 
 def test_with_no_gpu_the_bundled_watchlist_turns_nothing_on(project):
     result = project.run("check", "--offline")
-    assert "no GPU" in result.stderr and "Skipped polling: --offline" in result.stderr
+    polling, the_rest = (line for line in result.stderr.splitlines() if line.startswith("Skipped"))
+    assert polling == "Skipped polling: --offline" and the_rest.endswith(": no GPU")
+    assert "Checking variants" not in result.stderr
     flags = project.flags()
     assert {"cluster.size_16", "tma.swizzle_128b", "kernelgate.softmax"} <= flags.keys()
     assert not any(flags.values())

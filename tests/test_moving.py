@@ -63,7 +63,7 @@ def test_the_result_is_always_new_and_contiguous(dtype):
     assert copy(x[0, 0, 1]).item() == 1
 
 
-@pytest.mark.filterwarnings("error::kernelgate.flags.lookup.FlagsWarning", "ignore:there are no flags")
+@pytest.mark.filterwarnings("error::kernelgate.FlagsWarning", "ignore:there are no flags")
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"at least two dimensions, and its shape is \(3,\)"):
         transpose(torch.ones(3))

@@ -13,8 +13,8 @@ import torch
 from helpers import write_flags
 
 import kernelgate
+from kernelgate import FlagsWarning
 from kernelgate.flags import call_text, record_file, recording
-from kernelgate.flags.lookup import FlagsWarning
 from kernelgate.trials import recorded
 from kernelgate.trials.calls import Call, tensors
 

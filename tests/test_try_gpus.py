@@ -35,12 +35,33 @@ PROBES = """
     def has_a_peer(device):
         return os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-test-fast0,GPU-test-fast1"
 """
+OP = """
+    import kernelgate
+
+    @kernelgate.op(cases=[{}], inputs=tuple, needs_gpu=True)
+    def f(): ...
+
+    f.variant("v", packages=["nowhere"])(lambda: None)
+"""
 
 
-def test_each_gpu_model_has_its_own_verdict_and_a_probe_sees_its_peers(lab):
+def install_stand_ins(lab):
     for package, version, code in (("pynvml", "1", NVML), ("torch", "1.0", TORCH), ("triton", "1.0", "")):
         lab.publish(package, version, code)
         lab.install(package)
+
+
+def test_an_op_that_needs_a_gpu_is_passed_over_only_on_a_stack_with_none(lab):
+    install_stand_ins(lab)
+    lab.write("mine.py", OP)
+    lab.watch("ops: [mine]")
+    for devices, why in (("", "no GPU"), ("0", "it needs the package nowhere")):
+        report = lab.json("check", "--offline", CUDA_VISIBLE_DEVICES=devices, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+        assert {"what": "mine.f:v", "why": why} in report["skipped"]
+
+
+def test_each_gpu_model_has_its_own_verdict_and_a_probe_sees_its_peers(lab):
+    install_stand_ins(lab)
     lab.publish("triton", "2.0")
     lab.write("mine.py", PROBES)
     lab.watch("features: {works: {run: 'mine:works'}, peers: {run: 'mine:has_a_peer'}}")

@@ -44,6 +44,7 @@ class Spec(NamedTuple):
     fill: Callable[..., Any] | None
     unbucketed: tuple[str, ...]
     any_layout: bool
+    needs_gpu: bool
 
 
 class Op(Generic[P, R]):
@@ -212,6 +213,7 @@ def op(
     fill: Callable[..., Any] | None = None,
     unbucketed: Sequence[str] = (),
     any_layout: bool = False,
+    needs_gpu: bool = False,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make a function the baseline of an op, which `kernelgate check` trials against its variants.
 
@@ -228,6 +230,7 @@ def op(
     fill: takes the arguments rebuilt from a recorded call, and writes valid values into them; False skips the call.
     unbucketed: tensor parameters that `bucket` alone answers for, so calls with and without one can share evidence.
     any_layout: strides and alignment don't divide buckets, as they change no variant's standing. Give them edge cases.
+    needs_gpu: no variant runs on a CPU, so a stack with no GPU makes no inputs and trials none.
     """
     for label, given in (("cases", cases), ("edge_cases", edge_cases)):
         if isinstance(given, Mapping) or not all(isinstance(case, Mapping) for case in given):
@@ -253,6 +256,7 @@ def op(
         fill=fill,
         unbucketed=_names(unbucketed),
         any_layout=any_layout,
+        needs_gpu=needs_gpu,
     )
 
     def register(baseline: Callable[P, R]) -> Op[P, R]:

@@ -64,6 +64,13 @@ def holds_gpu_floats(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.is_cuda and tensor.dtype in FLOATS
 
 
+def autocasting(tensor: torch.Tensor) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
 def needs_grad(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 

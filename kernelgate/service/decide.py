@@ -75,7 +75,7 @@ def decide(op: OpInfo, evidence: Evidence, current: Mapping[str, str]) -> Decisi
     for variant in op.variants:
         if failure := _failure(variant.name, evidence):
             decision.failed.add(variant.name)
-        if why := failure or _unavailable(variant, evidence):
+        if why := failure or _unavailable(op, variant, evidence):
             decision.off[variant.name] = why
 
     checks = {(check.variant, check.case): check for check in evidence.checks if check.status != Status.UNKNOWN}
@@ -111,7 +111,9 @@ def _failure(variant: str, evidence: Evidence) -> str | None:
     return next((f"{status} on {case}: {reason}" for case, status, reason in results if status in FAILURES), None)
 
 
-def _unavailable(variant: VariantInfo, evidence: Evidence) -> str | None:
+def _unavailable(op: OpInfo, variant: VariantInfo, evidence: Evidence) -> str | None:
+    if op.lacks_gpu:
+        return "no GPU"
     if off := [feature for feature in variant.requires if feature not in evidence.features_on]:
         return f"it needs {', '.join(off)}"
     if variant.missing:

@@ -61,6 +61,7 @@ class OpInfo(Subject):
     packages: dict[str, str | None]
     variants: list[VariantInfo]
     cases: list[CaseInfo]
+    lacks_gpu: bool = False  # it needs one, and this stack has none
 
 
 class BenchmarkInfo(Subject):

@@ -41,7 +41,7 @@ def catalogue(context: Context, task: Json) -> Json:
     features = {name: _feature(name, spec, installed) for name, spec in specs.items()}
     return {
         "features": list(features.values()),
-        "ops": [_op(op, features, installed) for op in ops],
+        "ops": [_op(op, features, installed) | {"lacks_gpu": op.spec.needs_gpu and not context.gpu} for op in ops],
         "benchmarks": [_benchmark(benchmark) for benchmark in benchmarks.known().values()],
         "problems": problems,
     }

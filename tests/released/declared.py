@@ -71,6 +71,9 @@ def _python(found):
     for module in (kernelgate, kernelgate.kernels, kernelgate.testing):
         for short in module.__all__:
             name, value = f"python {module.__name__}.{short}", getattr(module, short)
+            if isinstance(value, type) and issubclass(value, UserWarning):
+                found.add(name, "UserWarning")
+                continue
             if isinstance(value, Op):
                 found.add(name, f"op whose flag is {value.name}")
                 for variant in value.variants:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import kernelgate
 from kernelgate.kernels._attention import banded, cases, flex, masks, sdpa
+from kernelgate.kernels._launch import autocasting
 
 __all__ = ["attention"]
 
@@ -22,6 +23,7 @@ _FLEX = ("flex.block_sparse", "triton.kernel")  # a kernel of ours writes the bl
     fill=cases.fill,
     unbucketed=["documents"],
     any_layout=True,
+    needs_gpu=True,
 )
 def attention(
     q: Tensor,
@@ -68,7 +70,7 @@ def _fusable(call: masks.Call) -> bool:
         masks.problem(call) is None
         and q.is_cuda
         and q.dtype in (torch.bfloat16, torch.float16)
-        and not masks.autocasting(q)
+        and not autocasting(q)
         and q.numel() > 0
         and q.shape[0] < 2**16  # a grid's second and third dimensions
         and q.shape[1] < 2**16

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-_BYTES = 16
+from kernelgate.kernels._launch import VECTOR_BYTES
 
 
 def packed(x: Tensor) -> Tensor:
     """The tensor, or a copy of it, with each row in one piece and on a 16-byte boundary."""
-    step = _BYTES // x.itemsize
+    step = VECTOR_BYTES // x.itemsize
     if not x.is_cuda or x.shape[3] % step:
         return x
     batch, head, row, column = x.stride()
@@ -18,7 +18,7 @@ def packed(x: Tensor) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    return _copy(x) if x.storage_offset() * x.itemsize % _BYTES else x
+    return _copy(x) if x.storage_offset() * x.itemsize % VECTOR_BYTES else x
 
 
 def _clone(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._launch import needs_grad
+from kernelgate.kernels._launch import autocasting, needs_grad
 
 _IDS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -40,6 +40,8 @@ def problem(call: Call) -> str | None:
     """What is wrong with the arguments, if anything."""
     q, k, v, _, window, documents, _ = call
     for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            return f"{name} must be a tensor, not a {type(x).__name__}"
         if x.ndim != 4:
             return f"{name} must be [batch, heads, length, width], not {list(x.shape)}"
         if not x.is_floating_point():
@@ -72,10 +74,6 @@ def _documents_problem(q: Tensor, k: Tensor, documents: Tensor) -> str | None:
     if queries > keys:
         return f"with documents each query must be one of the keys, but there are {queries} queries and {keys} keys"
     return None
-
-
-def autocasting(x: Tensor) -> bool:
-    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
 
 
 def dense(q: Tensor, k: Tensor, low: int, high: int, ids: Tensor | None) -> Tensor:

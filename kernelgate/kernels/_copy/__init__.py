@@ -26,6 +26,7 @@ _CAN_LAUNCH = bool(find_spec("cuda") and find_spec("cuda.bindings"))
     tolerance=0,
     bytes=_transpose.cases.traffic,
     any_layout=True,
+    needs_gpu=True,
 )
 def copy(x: torch.Tensor, *, reused: bool = False) -> torch.Tensor:
     """A new contiguous tensor with the values of `x`.

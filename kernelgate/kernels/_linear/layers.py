@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from kernelgate.kernels._launch import traceable
-from kernelgate.kernels._linear.operands import autocast, autocasting, pack, rounded
+from kernelgate.kernels._linear.operands import autocast, is_autocast, pack, rounded
 from kernelgate.kernels._linear.product import quantized_linear
 from kernelgate.kernels._quantize import Quantized, dequantize
 from kernelgate.kernels._quantize.formats import FORMATS
@@ -136,7 +136,7 @@ class _PackedLinear(torch.nn.Module):
         return self
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not autocasting(x):
+        if not is_autocast(x):
             return self._multiply(x, self.bias)
         x, bias = autocast(x, self.bias)
         with torch.autocast(x.device.type, enabled=False):  # so that the call falls in an ordinary bucket

@@ -2,7 +2,7 @@
 
 import torch
 
-from kernelgate.kernels._launch import needs_grad
+from kernelgate.kernels._launch import autocasting, needs_grad
 from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
 from kernelgate.kernels._quantize.formats import DTYPES, cannot_dequantize
 
@@ -34,10 +34,8 @@ def cannot_multiply(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | Non
     return None
 
 
-def autocasting(x: torch.Tensor) -> bool:
-    if not isinstance(x, torch.Tensor) or not torch._C._is_any_autocast_enabled():
-        return False
-    return x.dtype in DTYPES and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+def is_autocast(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and autocasting(x) and x.dtype in DTYPES
 
 
 def autocast(x: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:

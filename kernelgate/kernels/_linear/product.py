@@ -8,7 +8,7 @@ import torch
 import kernelgate
 from kernelgate.kernels._launch import needs_grad
 from kernelgate.kernels._linear import launchers
-from kernelgate.kernels._linear.operands import autocast, autocasting, cannot_multiply, pack, rounded
+from kernelgate.kernels._linear.operands import autocast, cannot_multiply, is_autocast, pack, rounded
 from kernelgate.kernels._quantize import Quantized, dequantize, quantize
 from kernelgate.kernels._quantize.formats import FORMATS
 
@@ -92,12 +92,13 @@ def _reference(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_i
     reference=_reference,
     flops=lambda rows, features, cols, **_: 2 * rows * features * cols,
     bytes=_bytes,
+    needs_gpu=True,
 )
 def quantized_linear(
     x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False
 ) -> torch.Tensor:
     """`F.linear` with the matrix that `weight` stands for. `quantize_input` first rounds x to the weight's format."""
-    if autocasting(x):
+    if is_autocast(x):
         x, bias = autocast(x, bias)
     if (error := cannot_multiply(x, weight, bias)) is not None:
         raise error
@@ -114,7 +115,7 @@ def _fits(x: torch.Tensor, weight: Quantized, bias: Bias) -> bool:
         and x.numel() > 0
         and 0 < weight.data.shape[0] < 2**30
         and weight.cols < 2**30
-        and not autocasting(x)
+        and not is_autocast(x)
         and not needs_grad(x)
         and not (bias is not None and needs_grad(bias))
     )

@@ -22,6 +22,7 @@ Fits = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype], 
     bucket=cases.size_class,
     unbucketed=["out"],
     flops=lambda m, n, k, **_: 2 * m * n * k,
+    needs_gpu=True,
 )
 def matmul(
     a: torch.Tensor,

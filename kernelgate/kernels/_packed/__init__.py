@@ -22,6 +22,7 @@ __all__ = ["packed_merge", "packed_split"]
     bytes=cases.traffic,
     fill=cases.fill_merge,
     unbucketed=["b", "a_lengths", "b_lengths"],
+    needs_gpu=True,
 )
 def packed_merge(
     a: Tensor,
@@ -51,6 +52,7 @@ def packed_merge(
     bytes=cases.traffic,
     fill=cases.fill_split,
     unbucketed=["a_lengths", "b_lengths"],
+    needs_gpu=True,
 )
 def packed_split(
     x: Tensor,

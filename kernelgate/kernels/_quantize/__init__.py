@@ -18,6 +18,7 @@ __all__ = ["Quantized", "dequantize", "nvfp4_tensor_scale", "quantize"]
     bucket=lambda x, format="mxfp4", tensor_scale=None: cases.width(format),
     reference=cases.quantized,
     bytes=cases.moved_bytes,
+    needs_gpu=True,
 )
 def quantize(x: torch.Tensor, format: str = "mxfp4", tensor_scale: torch.Tensor | None = None) -> Quantized:
     """x in a block-scaled format, with blocks along its last dimension. No gradient passes through."""
@@ -34,6 +35,7 @@ def quantize(x: torch.Tensor, format: str = "mxfp4", tensor_scale: torch.Tensor 
     reference=cases.dequantized,
     tolerance=0,
     bytes=cases.moved_bytes,
+    needs_gpu=True,
 )
 def dequantize(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     """The tensor that q stands for."""

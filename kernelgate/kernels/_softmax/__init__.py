@@ -20,7 +20,12 @@ _IN_CUDA = {
 
 
 @kernelgate.op(
-    cases=cases.timed(), edge_cases=cases.edges(), inputs=cases.inputs, bucket=cases.size_class, bytes=cases.traffic
+    cases=cases.timed(),
+    edge_cases=cases.edges(),
+    inputs=cases.inputs,
+    bucket=cases.size_class,
+    bytes=cases.traffic,
+    needs_gpu=True,
 )
 def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """`torch.softmax(x, dim)`."""

@@ -14,6 +14,7 @@ from kernelgate.kernels._sum.shapes import FEW_LONG, MANY_LONG, MEDIUM, NARROW, 
     inputs=cases.inputs,
     bucket=cases.size_class,
     bytes=lambda rows, cols, dtype, dim=-1, **_: (rows * cols + (rows if dim else 1)) * getattr(torch, dtype).itemsize,
+    needs_gpu=True,
 )
 def reduce_sum(x: torch.Tensor, dim: Dim = None) -> torch.Tensor:
     """`torch.sum(x, dim)`: added up in fp32, and the same on every run."""

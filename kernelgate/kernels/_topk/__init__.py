@@ -24,6 +24,7 @@ _MOST_BLOCKS = _MOST_COLS = 2**31 - 1  # a grid's limit; and an index is 32 bits
     compare=cases.compare,
     bytes=lambda rows, cols, k, dtype, **_: rows * ((cols + k) * getattr(torch, dtype).itemsize + 8 * k),
     any_layout=True,
+    needs_gpu=True,
 )
 def topk(x: torch.Tensor, k: int) -> torch.return_types.topk:
     """`torch.topk(x, k)`: the k largest values along the last dimension, largest first, and their indices."""

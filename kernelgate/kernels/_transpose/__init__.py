@@ -18,6 +18,7 @@ from kernelgate.kernels._transpose import cases, shapes
     tolerance=0,
     bytes=cases.traffic,
     any_layout=True,
+    needs_gpu=True,
 )
 def transpose(x: torch.Tensor) -> torch.Tensor:
     """A new contiguous tensor, with the last two dimensions of `x` swapped."""

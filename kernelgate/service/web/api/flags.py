@@ -39,6 +39,7 @@ class RollbackAction(FlagAction):
     flip: StrictInt | None = Field(
         default=None, ge=1, le=MAX_ID, description="Go back to before this flip. By default, before the last change."
     )
+    bucket: str | None = Field(default=None, description="By default, all of an op's.")
 
 
 class Change(BaseModel):
@@ -114,7 +115,8 @@ def unpin_flag(service: CurrentService, session: CurrentSession, flag: str, body
 def roll_back_flag(service: CurrentService, session: CurrentSession, flag: str, body: RollbackAction) -> Change:
     """Pin a flag to what it was before."""
     stack = _one_stack(service, session, body.stack)
-    return _change(session, stack, flag, pins.rollback(session, stack, flag, body.flip, body.who, body.why))
+    flips = pins.rollback(session, stack, flag, body.flip, body.who, body.why, bucket=body.bucket)
+    return _change(session, stack, flag, flips)
 
 
 def _one_stack(service: Service, session: Session, named: str | None) -> str:
