@@ -22,7 +22,8 @@ _SIZES = r"\d{1,15}(?:x\d{1,15})*"
 _TENSOR = re.compile(
     rf"([a-z]\w*)\[({_SIZES})?\](?::strides({_SIZES}))?(?::offset(\d\d?))?(:grad)?(:cpu)?", flags=re.ASCII
 )
-_SCALAR = re.compile(r'"(?:[^"\\]|\\.)*"|-?\d[\d.e+-]*|(?:true|false|null|NaN|-?Infinity)\b', flags=re.ASCII)
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_SCALAR = re.compile(rf"{_STRING}|-?\d[\d.e+-]*|(?:true|false|null|NaN|-?Infinity)\b", flags=re.ASCII)
 _WORD = re.compile(r"\w+", flags=re.ASCII)
 
 
@@ -52,6 +53,17 @@ class Tensor(NamedTuple):
 
 def is_recorded(case: str) -> bool:
     return case.partition(" ")[0] == PREFIX
+
+
+def label(case: Mapping[str, Any] | str) -> str:
+    """The name of any case: one of an op's own, or a recorded call."""
+
+    def text(value: object) -> str:
+        return str(getattr(value, "__name__", value)).removeprefix("torch.")  # a function's repr holds its address
+
+    if isinstance(case, str):
+        return case
+    return " ".join(f"{name}={text(value)}" for name, value in case.items()) or "default"
 
 
 def write(torch: Any, arguments: Mapping[str, Any], device: Any) -> str:
@@ -124,6 +136,15 @@ def tensors(value: Any) -> Iterator[Tensor]:
 
 def elements(line: str) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors(read(line)))
+
+
+def resized(line: str, sizes: Mapping[int, int]) -> str:
+    """With each of these sizes replaced, in every tensor's shape. The strides stay."""
+
+    def replaced(found: re.Match[str]) -> str:
+        return "x".join(str(sizes.get(int(size), size)) for size in found[1].split("x")) if found[1] else found[0]
+
+    return re.sub(rf"{_STRING}|(?<=\w\[)({_SIZES})", replaced, line)
 
 
 class _Reader:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelgate.flags import signatures
+from kernelgate.flags import call_text, signatures
 from kernelgate.flags.ops import Case, Op
 from kernelgate.status import Status
-from kernelgate.trials import resources
+from kernelgate.trials import ragged, resources
 from kernelgate.trials.calls import Call, fields, leaves, synchronize, tensors
 from kernelgate.trials.numerics import Mismatch, require_close, require_same_form
 
@@ -32,7 +32,13 @@ class Run(NamedTuple):
 def check(op: Op[..., Any], variant: str, case: Case | str, device: torch.device, blame: Blame) -> dict[str, Any]:
     if lacking := signatures.missing(op.variants[variant].function, op.baseline):
         raise TypeError(f"the variant {variant} lacks the baseline's parameter {', '.join(lacking)}")
-    return _Check(op, variant, device, blame).on(case)
+    checker = _Check(op, variant, device, blame)
+    found = checker.on(case)
+    # An op's own classes have cases at their edges, and an edge case wins no bucket.
+    is_timed = isinstance(case, str) or call_text.label(case) in map(call_text.label, op.spec.cases)
+    if found["status"] == Status.RIGHT and op.spec.bucket is None and is_timed:
+        return checker.on_twin(case, found)
+    return found
 
 
 def run(op: Op[..., Any], function: Callable[..., Any], call: Call, device: torch.device) -> Run:
@@ -75,6 +81,41 @@ class _Check:
             is_excused = isinstance(mismatch, _ForwardOnly) and isinstance(case, str)
             return found | {"status": Status.DECLINED if is_excused else Status.WRONG, "reason": str(mismatch)}
         return found | {"status": Status.RIGHT}
+
+    def on_twin(self, case: Case | str, right: dict[str, Any]) -> dict[str, Any]:
+        """What is left of a right answer, after the same check with ragged sizes."""
+        if (twin := self._twin(case, right["bucket"])) is None:
+            return right
+        where = f"(with {call_text.label(twin)}, which is in the same bucket)"
+        print(f"Checking again {where}", flush=True)  # for the output of a process that dies or hangs
+        try:
+            found = self.on(twin)
+        except Exception as error:
+            error.add_note(where)
+            raise
+        if found["status"] == Status.WRONG:
+            return found | {"reason": f"{found['reason']} {where}"}
+        return right | {"details": right["details"] | {"twin": call_text.label(twin)}}
+
+    def _twin(self, case: Case | str, bucket: str) -> Case | str | None:
+        shapes = [tensor.shape for tensor in tensors(Call.make(self.op, case, self.device))]
+
+        def is_usable(other: Case | str) -> bool:
+            with contextlib.suppress(Exception):  # nobody has promised that the op takes it
+                call, accepts = Call.make(self.op, other, self.device), self.variant.accepts
+                is_new = [tensor.shape for tensor in tensors(call)] != shapes
+                if is_new and call.run(self.op.bucket) == bucket and (accepts is None or call.run(accepts)):
+                    self._run(self.op.baseline, call.copy())
+                    reference(self.op, call, self.device)
+                    return True
+            return False
+
+        twin = ragged.twin(case, is_usable)
+        try:
+            synchronize(self.device)
+        except RuntimeError:  # the baseline failed an assertion on the GPU, and nothing more can run
+            return None
+        return twin
 
     def _examine(self, first: Call, second: Call) -> dict[str, Any]:
         baseline = self._run(self.op.baseline, first.copy())

@@ -93,7 +93,7 @@ def _specs(task: Json) -> dict[str, Json]:
 
 def cases(op: Op[..., Any]) -> dict[str, Case]:
     """An op's cases by label, timed ones first."""
-    return {_label(case): case for case in (*op.spec.cases, *op.spec.edge_cases)}
+    return {call_text.label(case): case for case in (*op.spec.cases, *op.spec.edge_cases)}
 
 
 def case(op: Op[..., Any], label: str) -> Case | str:
@@ -123,13 +123,6 @@ def no_probe(name: str) -> str:
 def _no_such(name: str, specs: dict[str, Json], otherwise: str = "") -> str:
     close = difflib.get_close_matches(name.lower(), [*specs, *registry.expand("*")], n=1, cutoff=0.75)
     return "which is not a feature that kernelgate can probe" + (f"; did you mean {close[0]}?" if close else otherwise)
-
-
-def _label(case: Case) -> str:
-    def text(value: object) -> str:
-        return str(getattr(value, "__name__", value)).removeprefix("torch.")  # a function's repr holds its address
-
-    return " ".join(f"{name}={text(value)}" for name, value in case.items()) or "default"
 
 
 def _feature(name: str, spec: Json, installed: Installed) -> Json:
@@ -181,7 +174,7 @@ def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Js
         named.update(variant.packages, *(features[name]["packages"] for name in variant.requires if name in features))
     packages = {package: installed.version(package) for package in sorted(named)}
     digest = source.digest(files)
-    timed = {_label(case) for case in spec.cases}
+    timed = {call_text.label(case) for case in spec.cases}
     return {
         "name": op.name,
         "version": _version(digest, packages),

@@ -84,6 +84,7 @@ def _run(context: Context, task: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         lines = str(error).strip().splitlines()
         reason = f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+        reason += "".join(f" {note.splitlines()[0][:400]}" for note in getattr(error, "__notes__", [])[-1:] if note)
         if lacking := shortage.behind(error):
             return {"status": Status.UNKNOWN, "reason": f"out of {lacking} ({reason})"}
         traceback.print_exc()
