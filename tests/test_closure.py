@@ -24,6 +24,16 @@ def test_helpers_and_cuda_files_count_and_neighbours_do_not(project, monkeypatch
     assert len(digests) == len(files) + 1
 
 
+def test_headers_in_other_folders_count_if_they_are_included(project, monkeypatch):
+    project.write("gpu/__init__.py", "")
+    project.write("gpu/k.cu", '#include "../common/a.cuh"\n #  include "missing.h"\n#include <cuda.h>')
+    project.write("common/a.cuh", '#include "detail/b.inl" // "unused.h"')
+    project.write("common/detail/b.inl", '#include "../a.cuh"')
+    project.write("common/unused.h", "")
+    monkeypatch.syspath_prepend(project.folder)
+    assert closure.of_modules(["gpu"]) == ["common/a.cuh", "common/detail/b.inl", "gpu/__init__.py", "gpu/k.cu"]
+
+
 def test_one_bundled_op_does_not_depend_on_another():
     files = closure.of_modules(["kernelgate.kernels._softmax"])
     assert {"kernelgate/kernels/_softmax/cluster.cu", "kernelgate/cuda/kernel.py"} <= set(files)

@@ -2,9 +2,13 @@
 
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+
+# Beside its Python files, an op's version is made of these.
+KERNEL_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp", ".ptx", ".cubin")
 
 
 def digest(files: Iterable[str]) -> str:
@@ -18,6 +22,11 @@ def digest(files: Iterable[str]) -> str:
             content = b""
         total.update(name.encode() + hashlib.sha256(content.replace(b"\r\n", b"\n")).digest())
     return total.hexdigest()[:16]
+
+
+def includes(content: bytes) -> list[str]:
+    """The names in a C++ file's #include lines."""
+    return [name.decode() for name in re.findall(rb'(?m)^[ \t]*#[ \t]*include[ \t]*["<]([\w./+-]{1,200})[">]', content)]
 
 
 def locate(name: str) -> Path | None:

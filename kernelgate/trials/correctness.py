@@ -1,6 +1,7 @@
 """Is a variant right on one case?"""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -87,7 +88,7 @@ class _Check:
         if (twin := self._twin(case, right["bucket"])) is None:
             return right
         where = f"(with {call_text.label(twin)}, which is in the same bucket)"
-        print(f"Checking again {where}", flush=True)  # for the output of a process that dies or hangs
+        print(f"Checking again {where}", file=sys.stderr, flush=True)  # in case the process dies or hangs
         try:
             found = self.on(twin)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Which files make up a piece of code: its module, the helpers that it imports, and the CUDA sources beside them."""
+"""Which files make up a piece of code: its module, the helpers that it imports, and their CUDA sources and headers."""
 
 import ast
 import functools
@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelgate.flags import source
+from kernelgate.flags.source import KERNEL_SUFFIXES
 
-_KERNEL_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".ptx", ".cubin")
 _STACK = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 
 
@@ -57,15 +57,35 @@ def _read(root: Path, path: Path) -> tuple[list[str], list[Path]]:
     named = [
         Path(os.path.normpath(path.parent / node.value))  # links stay unresolved: a candidate is made of them
         for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_KERNEL_SUFFIXES)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(KERNEL_SUFFIXES)
         if len(node.value) < 200 and node.value.isprintable()
     ]
     inside = [file for file in named if file.is_relative_to(root)]
     folders = {path.parent, *(file.parent for file in inside if file.is_file())}
     data = [
-        file for folder in folders for file in folder.iterdir() if file.suffix in _KERNEL_SUFFIXES and file.is_file()
+        file for folder in folders for file in folder.iterdir() if file.suffix in KERNEL_SUFFIXES and file.is_file()
     ]
-    return list(_imports(tree, root, ".".join(path.relative_to(root).parts[:-1]))), data
+    return list(_imports(tree, root, ".".join(path.relative_to(root).parts[:-1]))), _with_includes(root, data)
+
+
+def _with_includes(root: Path, sources: list[Path]) -> list[Path]:
+    """A header is looked for from the file that names it. The compiler's own search path isn't known here."""
+    found, queue = set(sources), list(sources)
+    while queue:
+        for header in _includes(queue.pop()):
+            if header not in found and header.is_relative_to(root) and header.is_file():
+                found.add(header)
+                queue.append(header)
+    return list(found)
+
+
+@functools.cache
+def _includes(file: Path) -> list[Path]:
+    try:
+        names = source.includes(file.read_bytes())
+    except OSError:
+        return []
+    return [Path(os.path.normpath(file.parent / name)) for name in names if name.endswith(KERNEL_SUFFIXES)]
 
 
 def _imports(tree: ast.AST, root: Path, package: str) -> Iterator[str]:

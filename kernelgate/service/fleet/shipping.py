@@ -15,14 +15,13 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from kernelgate.flags.packages import normalise
+from kernelgate.flags.source import KERNEL_SUFFIXES, includes
 from kernelgate.service.errors import BadInput
 from kernelgate.service.stacks.specs import Spec
 from kernelgate.service.watchlist import Loaded
 
 _MOST_BYTES, _MOST_FILES = 32 << 20, 5000
-_KERNEL_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".ptx", ".cubin")  # those that an op's version is made of
 _THE_NODES_OWN = {"kernelgate", "torch", "triton", "numpy", *sys.stdlib_module_names}
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([\w./+-]+)[">]', re.MULTILINE)
 
 
 class Sources:
@@ -57,7 +56,7 @@ class Sources:
                 inner.clear()
                 continue
             inner[:] = [name for name in inner if not name.startswith(".")]
-            self._queue += [Path(folder, name) for name in names if name.endswith((".py", *_KERNEL_SUFFIXES))]
+            self._queue += [Path(folder, name) for name in names if name.endswith((".py", *KERNEL_SUFFIXES))]
 
     def _take(self, file: Path) -> None:
         if (name := self.name(file)) in self.files or not file.is_file():
@@ -71,9 +70,9 @@ class Sources:
         content = self.files[name] = file.read_bytes()
         if file.parent not in self._listed:
             self._listed.add(file.parent)
-            self._queue += [path for path in file.parent.iterdir() if path.suffix in _KERNEL_SUFFIXES]
-        named = self._scan(content) if file.suffix == ".py" else map(bytes.decode, _INCLUDE.findall(content))
-        paths = (Path(os.path.normpath(file.parent / name)) for name in named if name.endswith(_KERNEL_SUFFIXES))
+            self._queue += [path for path in file.parent.iterdir() if path.suffix in KERNEL_SUFFIXES]
+        named = self._scan(content) if file.suffix == ".py" else includes(content)
+        paths = (Path(os.path.normpath(file.parent / name)) for name in named if name.endswith(KERNEL_SUFFIXES))
         self._queue += [path for path in paths if path.is_relative_to(self._root) or path.is_relative_to(file.parent)]
 
     def _scan(self, source: bytes) -> Iterator[str]:
