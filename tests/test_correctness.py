@@ -82,6 +82,21 @@ def test_wrong(variant, reason):
     assert reason in result["reason"]
 
 
+def test_a_view_is_no_stand_in_for_a_copy():
+    for any_layout in (False, True):
+        found = check(lambda x: x.T, lambda x: x.T.contiguous(), any_layout=any_layout)
+        assert found["reason"] == "it returns a view of its argument x, and the baseline a new tensor"
+    assert check(lambda x: x.transpose(0, 1), lambda x: x.T)["status"] == "right"
+
+
+def test_a_contiguous_output_must_stay_so_unless_the_op_takes_any_layout():
+    def by_columns(x):
+        return (x * x).T.contiguous().T
+
+    assert "with strides [1, 64], and the baseline a contiguous one" in check(by_columns)["reason"]
+    assert check(by_columns, any_layout=True)["status"] == check(torch.square, by_columns)["status"] == "right"
+
+
 def test_a_gap_is_found_even_where_fresh_memory_holds_the_right_answer():
     def zeros_unwritten(x):
         out = torch.empty(1 << 24)  # large enough to come from the system, which hands out zeros

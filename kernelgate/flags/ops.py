@@ -230,6 +230,7 @@ def op(
     fill: takes the arguments rebuilt from a recorded call, and writes valid values into them; False skips the call.
     unbucketed: tensor parameters that `bucket` alone answers for, so calls with and without one can share evidence.
     any_layout: strides and alignment don't divide buckets, as they change no variant's standing. Give them edge cases.
+        A variant's outputs may then have any strides too.
     needs_gpu: no variant runs on a CPU, so a stack with no GPU makes no inputs and trials none.
     """
     for label, given in (("cases", cases), ("edge_cases", edge_cases)):

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,8 +12,9 @@ from kernelgate.flags import call_text, signatures
 from kernelgate.flags.ops import Case, Op
 from kernelgate.status import Status
 from kernelgate.trials import ragged, resources
-from kernelgate.trials.calls import Call, fields, leaves, synchronize, tensors
-from kernelgate.trials.numerics import Mismatch, require_close, require_same_form
+from kernelgate.trials.calls import Call, synchronize, tensors
+from kernelgate.trials.numerics import Mismatch, require_close
+from kernelgate.trials.runs import Run, compare, reference, repeats, run, same_bytes
 
 # Marks the code whose failure is the variant's own. Anything else that fails is the op's definition, or the machine.
 Blame = Callable[[], contextlib.AbstractContextManager[None]]
@@ -21,13 +22,6 @@ Blame = Callable[[], contextlib.AbstractContextManager[None]]
 
 class _ForwardOnly(Mismatch):
     pass
-
-
-class Run(NamedTuple):
-    call: Call
-    output: Any
-    results: list[Any]  # the outputs, then the inputs that the op writes to
-    untracked: list[torch.Tensor]  # those inputs, where autograd saw no write
 
 
 def check(op: Op[..., Any], variant: str, case: Case | str, device: torch.device, blame: Blame) -> dict[str, Any]:
@@ -40,26 +34,6 @@ def check(op: Op[..., Any], variant: str, case: Case | str, device: torch.device
     if found["status"] == Status.RIGHT and op.spec.bucket is None and is_timed:
         return checker.on_twin(case, found)
     return found
-
-
-def run(op: Op[..., Any], function: Callable[..., Any], call: Call, device: torch.device) -> Run:
-    mutable = call.mutable(op)
-    # Autograd refuses a write to a leaf, so the op writes to a copy that leads back to it.
-    given = call.map(lambda t: t.clone() if t.requires_grad and any(t is other for other in mutable) else t)
-    written = [(tensor, tensor.grad_fn) for tensor in given.mutable(op)]
-    output = given.run(function)
-    synchronize(device)
-    untracked = [tensor for tensor, node in written if tensor.grad_fn is node]
-    return Run(call, output, [*leaves(output), *(tensor for tensor, _ in written)], untracked)
-
-
-def reference(op: Op[..., Any], call: Call, device: torch.device) -> Run:
-    try:
-        return run(op, op.spec.reference or op.baseline, call.widened(), device)
-    except (RuntimeError, TypeError, AssertionError) as error:
-        if op.spec.reference or isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise ValueError(f"the baseline fails in higher precision ({error}); give the op a reference=") from error
 
 
 class _Check:
@@ -124,7 +98,7 @@ class _Check:
         with resources.watch() as kernels:
             got, cold = self._run_variant(first)
         costs = {"kernels": kernels, "torch_compile": resources.compiled_graphs() > graphs}
-        error = self._compare(first, got, baseline)
+        error = compare(self.op, first, got, baseline, self.device)
         del baseline
         kept = [tensor.detach().clone() for tensor in tensors(got.output)]
 
@@ -132,8 +106,8 @@ class _Check:
         baseline = self._run(self.op.baseline, second.copy())
         with _poisoned_allocations():
             again, warm = self._run_variant(second)
-        error = max(error, self._compare(second, again, baseline))
-        if not all(map(_same_bytes, kept, tensors(got.output))):
+        error = max(error, compare(self.op, second, again, baseline, self.device))
+        if not all(map(same_bytes, kept, tensors(got.output))):
             raise Mismatch("the second call overwrote the first call's output")
         del got, again, baseline, kept
 
@@ -155,54 +129,6 @@ class _Check:
             got = self._run(self.variant.call, own)
             return got, time.perf_counter() - start
 
-    def _compare(self, call: Call, got: Run, baseline: Run) -> float:
-        written = {tensor.untyped_storage().data_ptr() for tensor in got.call.mutable(self.op)}
-        for name, before, after, expected in zip(
-            call.names(self.op), tensors(call), tensors(got.call), tensors(baseline.call), strict=True
-        ):
-            if after.untyped_storage().data_ptr() in written:
-                continue
-            if not _same_bytes(before, expected):
-                raise ValueError(f"the baseline changes its argument {name}; name it in the op's mutates=")
-            if not _same_bytes(before, after):
-                raise Mismatch(f"it changed its argument {name}, which the op doesn't declare in mutates=")
-        if len(got.results) != len(baseline.results) or _nesting(got.output) != _nesting(baseline.output):
-            raise Mismatch(f"it returns {_nesting(got.output)}, and the baseline {_nesting(baseline.output)}")
-        if _returned_inputs(got) != _returned_inputs(baseline):
-            raise Mismatch("of it and the baseline, only one returns the very input that it writes to")
-
-        right = reference(self.op, call, self.device)
-        outputs = len(leaves(got.output))
-        if len(right.results) != len(got.results):
-            raise ValueError("the reference returns another number of values than the baseline")
-        for position, before in enumerate(call.mutable(self.op), outputs):
-            ignored = _same_bytes(before.to(right.results[position].dtype), right.results[position])
-            if ignored and not _repeats(baseline, position) and not _same_bytes(before, baseline.results[position]):
-                raise ValueError("the reference must write to its inputs as the baseline does")
-        errors = [0.0]
-        for position, triple in enumerate(zip(got.results, baseline.results, right.results, strict=True)):
-            what = (
-                "an input that it writes"
-                if position >= outputs
-                else f"output {position}"
-                if outputs > 1
-                else "the output"
-            )
-            if position >= outputs and _repeats(got, position):
-                continue  # so a reference needn't write to an `out` that is also returned
-            if self.op.spec.compare and position < outputs:
-                require_same_form(what, *triple[:2])
-            else:
-                errors.append(require_close(what, triple[0], triple[1], triple[2], self.op.spec.tolerance))
-        if self.op.spec.compare:
-            try:
-                verdict = self.op.spec.compare(got.output, right.output)
-            except AssertionError as error:
-                raise Mismatch(f"the op's compare failed: {error}") from None
-            if verdict is not None and not verdict:
-                raise Mismatch("the op's compare returned False")
-        return max(errors)
-
     def _compare_gradients(self, call: Call) -> bool:
         """Whether there were gradients to compare. A case that needs none still catches a backward that is wrong."""
         needed = any(tensor.requires_grad for tensor in tensors(call))
@@ -213,7 +139,7 @@ class _Check:
         try:
             baseline = self._run(self.op.baseline, call.copy())
             weights = [
-                torch.randn_like(result) if _tracked(result, baseline) and not _repeats(baseline, position) else None
+                torch.randn_like(result) if _tracked(result, baseline) and not repeats(baseline, position) else None
                 for position, result in enumerate(baseline.results)
             ]
             if all(weight is None for weight in weights):
@@ -257,21 +183,6 @@ def _tracked(result: Any, run: Run) -> bool:
     return is_differentiable and not any(result is tensor for tensor in run.untracked)
 
 
-def _repeats(run: Run, position: int) -> bool:
-    """Whether a written input is among the results already, as an output or as another input."""
-    return position >= len(leaves(run.output)) and any(run.results[position] is one for one in run.results[:position])
-
-
-def _returned_inputs(run: Run) -> list[tuple[int, int]]:
-    """Which outputs lie in which of the written inputs."""
-    return [
-        (position, which)
-        for which, written in enumerate(run.results[len(leaves(run.output)) :])
-        for position, output in enumerate(tensors(run.output))
-        if written.numel() and output.untyped_storage().data_ptr() == written.untyped_storage().data_ptr()
-    ]
-
-
 def _gradients(run: Run, weights: list[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
     pairs = [
         (result, weight.to(result))
@@ -284,20 +195,6 @@ def _gradients(run: Run, weights: list[torch.Tensor | None]) -> list[torch.Tenso
     outputs, cotangents = zip(*pairs, strict=True)
     found = iter(torch.autograd.grad(outputs, [t for t in inputs if t.requires_grad], cotangents, allow_unused=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
-
-
-def _nesting(value: Any) -> str:
-    if (named := fields(value)) is not None:
-        kind = "" if isinstance(value, dict) else type(value).__name__
-        return kind + "{" + ", ".join(f"{key}: {_nesting(item)}" for key, item in named.items()) + "}"
-    return f"({', '.join(map(_nesting, value))})" if isinstance(value, tuple | list) else "one value"
-
-
-def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def raw(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-
-    return a.shape == b.shape and (a.numel() == 0 or torch.equal(raw(a), raw(b)))
 
 
 @contextlib.contextmanager

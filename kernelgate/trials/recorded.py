@@ -9,7 +9,7 @@ import torch
 
 from kernelgate.flags.ops import Op
 from kernelgate.status import Status
-from kernelgate.trials import correctness
+from kernelgate.trials import correctness, runs
 from kernelgate.trials.calls import Call, synchronize, tensors
 from kernelgate.trials.rebuilding import Unusable
 
@@ -61,7 +61,7 @@ def _rehearse(op: Op[..., Any], call: Call, device: torch.device, limit: float) 
         own = call.copy()
         synchronize(device)
         start = time.perf_counter()
-        results = correctness.run(op, op.baseline, own, device).results
+        results = runs.run(op, op.baseline, own, device).results
         if (took := time.perf_counter() - start) <= limit:
             break
     else:
@@ -70,4 +70,4 @@ def _rehearse(op: Op[..., Any], call: Call, device: torch.device, limit: float) 
     if any(bool((result != result).any()) for result in tensors(results)):
         raise Unusable("the baseline gives NaN on random inputs; give the op a fill=")
     del own, results
-    correctness.reference(op, call, device)
+    runs.reference(op, call, device)

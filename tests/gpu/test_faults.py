@@ -33,6 +33,26 @@ def test_a_gpu_fault_or_hang_harms_no_later_variant(tmp_path):
     assert list(project.flags()["mine.triple"].values()) == ["fused"]
 
 
+def test_a_baseline_that_asserts_on_a_ragged_twin_counts_against_no_variant(tmp_path):
+    source = """
+        import torch, kernelgate
+
+        def inputs(device, rows):
+            return torch.randn(rows, 8, device=device), torch.tensor([4095], device=device)
+
+        @kernelgate.op(cases=[{"rows": 4096}], inputs=inputs)
+        def pick(x, at):
+            return x[at]
+
+        pick.variant("select")(lambda x, at: x.index_select(0, at))
+    """
+    project = Project(tmp_path)
+    project.write("watchlist.yaml", "ops: [mine]")
+    project.write("mine.py", source)
+    report = project.json("check")
+    assert [row["status"] for row in report["trials"] if row["kind"] == "check"] == ["right"] and not report["errors"]
+
+
 def test_nothing_is_timed_while_other_work_has_the_gpu(tmp_path):
     project = Project(tmp_path)
     project.write("watchlist.yaml", "ops: [mine]")
