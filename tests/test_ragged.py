@@ -45,6 +45,12 @@ def test_a_missing_mask_is_found(case, twin):
     assert found["status"] == "wrong" and found["reason"].endswith(f"(with {twin}, which is in the same bucket)")
 
 
+def test_rows_and_columns_that_are_mixed_up_are_found():
+    found = check(lambda x: x.sum(-1) / x.shape[0], lambda x: x.mean(-1), {"rows": 256, "cols": 256})
+    assert found["status"] == "wrong" and "rows=129 cols=131" in found["reason"]
+    assert twin_of(lambda x: x @ x, case={"rows": 16, "cols": 16}) == "rows=12 cols=12"
+
+
 def test_a_variant_that_declines_ragged_sizes_is_still_checked_on_one_that_is_no_power_of_two():
     def accepts(x):
         return x.shape[1] % 32 == 0

@@ -17,24 +17,25 @@ def twin(case: Case | str, is_usable: Callable[[Case | str], bool]) -> Case | st
     """With as many of its whole numbers lowered as `is_usable` allows: not each is a size, or free to change."""
     original, rebuild = _numbers(case)
     numbers = original
-    for lower in (_odd, _round):
-        places = [at for at, number in enumerate(original) if numbers[at] == number and lower(number) < number]
+    for lowered in (_odd(original), _round(original)):
+        places = [at for at, number in enumerate(original) if lowered[at] < number == numbers[at]]
         # Sizes that depend on each other may be lowered only together.
         for group in [places, *([at] for at in places if len(places) > 1)]:
-            changed = [lower(original[at]) if at in group else number for at, number in enumerate(numbers)]
+            changed = [lowered[at] if at in group else number for at, number in enumerate(numbers)]
             if changed != numbers and is_usable(rebuild(changed)):
                 numbers = changed
     return None if numbers == original else rebuild(numbers)
 
 
-def _odd(size: int) -> int:
-    """The least in its bucket."""
-    return _bound(size) // 2 + 1
+def _odd(sizes: Sequence[int]) -> list[int]:
+    """The least in their buckets, but all different: a square would hide a kernel that mixes up rows and columns."""
+    bounds = list(map(_bound, sizes))
+    return [bound // 2 + 1 + 2 * bounds[:at].count(bound) for at, bound in enumerate(bounds)]
 
 
-def _round(size: int) -> int:
-    """For a size that must be a multiple of something, but needn't be a power of two."""
-    return _bound(size) // 4 * 3
+def _round(sizes: Sequence[int]) -> list[int]:
+    """For sizes that must be equal, or a multiple of something, but needn't be powers of two."""
+    return [_bound(size) // 4 * 3 for size in sizes]
 
 
 def _bound(size: int) -> int:
