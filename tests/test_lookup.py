@@ -14,6 +14,10 @@ from kernelgate.flags import file, paths
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
 
+def test_the_public_names():
+    assert kernelgate.__all__ == ["FlagsWarning", "digest", "enabled", "op", "override", "reload"]
+
+
 def test_with_no_gpu_the_cpu_stack_answers():
     write_flags({"a": True, "b": False})
     assert [enabled(name) for name in ("a", "b", "never.heard.of")] == [True, False, False]

@@ -85,7 +85,7 @@ def _tensor(torch: Any, tensor: Any, detailed: bool, by_layout: bool) -> Facts:
             tags.append("lazy")
     if tensor.requires_grad and torch.is_grad_enabled():
         tags.append("grad")
-    sizes = tuple([_power_of_two(size) for size in tensor.shape]) if detailed else None
+    sizes = tuple([size_bound(size) for size in tensor.shape]) if detailed else None
     return ("tensor", tensor.device.type, tensor.dtype, sizes, tuple(tags))
 
 
@@ -109,7 +109,8 @@ def _layout(tensor: Any) -> list[str]:
     return tags
 
 
-def _power_of_two(size: int) -> int:
+def size_bound(size: int) -> int:
+    """The largest size in the same bucket."""
     if size == 0:
         return 0
     bound = 1

@@ -27,20 +27,18 @@ class _ForwardOnly(Mismatch):
 def check(op: Op[..., Any], variant: str, case: Case | str, device: torch.device, blame: Blame) -> dict[str, Any]:
     if lacking := signatures.missing(op.variants[variant].function, op.baseline):
         raise TypeError(f"the variant {variant} lacks the baseline's parameter {', '.join(lacking)}")
-    checker = _Check(op, variant, device, blame)
-    found = checker.on(case)
     # An op's own classes have cases at their edges, and an edge case wins no bucket.
-    is_timed = isinstance(case, str) or call_text.label(case) in map(call_text.label, op.spec.cases)
-    if found["status"] == Status.RIGHT and op.spec.bucket is None and is_timed:
-        return checker.on_twin(case, found)
-    return found
+    with_twin = op.spec.bucket is None and (
+        isinstance(case, str) or call_text.label(case) in map(call_text.label, op.spec.cases)
+    )
+    return _Check(op, variant, device, blame).on(case, with_twin)
 
 
 class _Check:
     def __init__(self, op: Op[..., Any], variant: str, device: torch.device, blame: Blame) -> None:
         self.op, self.variant, self.device, self.blame = op, op.variants[variant], device, blame
 
-    def on(self, case: Case | str) -> dict[str, Any]:
+    def on(self, case: Case | str, with_twin: bool = False) -> dict[str, Any]:
         torch.seed()
         call = Call.make(self.op, case, self.device)
         found: dict[str, Any] = {"bucket": call.run(self.op.bucket)}
@@ -55,12 +53,13 @@ class _Check:
             # Only the op's own cases can demand a backward pass. A recorded call that needs one keeps the baseline.
             is_excused = isinstance(mismatch, _ForwardOnly) and isinstance(case, str)
             return found | {"status": Status.DECLINED if is_excused else Status.WRONG, "reason": str(mismatch)}
-        return found | {"status": Status.RIGHT}
+        right, shapes = found | {"status": Status.RIGHT}, _shapes(call)
+        del call, second
+        twin = self._twin(case, right["bucket"], shapes) if with_twin else None
+        return right if twin is None else self._on_twin(twin, right)
 
-    def on_twin(self, case: Case | str, right: dict[str, Any]) -> dict[str, Any]:
+    def _on_twin(self, twin: Case | str, right: dict[str, Any]) -> dict[str, Any]:
         """What is left of a right answer, after the same check with ragged sizes."""
-        if (twin := self._twin(case, right["bucket"])) is None:
-            return right
         where = f"(with {call_text.label(twin)}, which is in the same bucket)"
         print(f"Checking again {where}", file=sys.stderr, flush=True)  # in case the process dies or hangs
         try:
@@ -72,13 +71,11 @@ class _Check:
             return found | {"reason": f"{found['reason']} {where}"}
         return right | {"details": right["details"] | {"twin": call_text.label(twin)}}
 
-    def _twin(self, case: Case | str, bucket: str) -> Case | str | None:
-        shapes = [tensor.shape for tensor in tensors(Call.make(self.op, case, self.device))]
-
+    def _twin(self, case: Case | str, bucket: str, shapes: list[torch.Size]) -> Case | str | None:
         def is_usable(other: Case | str) -> bool:
             with contextlib.suppress(Exception):  # nobody has promised that the op takes it
                 call, accepts = Call.make(self.op, other, self.device), self.variant.accepts
-                is_new = [tensor.shape for tensor in tensors(call)] != shapes
+                is_new = _shapes(call) != shapes
                 if is_new and call.run(self.op.bucket) == bucket and (accepts is None or call.run(accepts)):
                     self._run(self.op.baseline, call.copy())
                     reference(self.op, call, self.device)
@@ -175,6 +172,10 @@ class _Check:
                 what = f"the gradient of {name}"
                 require_close(what, mine, theirs, theirs if right is None else right, self.op.spec.tolerance)
         return True
+
+
+def _shapes(call: Call) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors(call)]
 
 
 def _tracked(result: Any, run: Run) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from kernelgate.flags import call_text
+from kernelgate.flags.buckets import size_bound
 from kernelgate.flags.ops import Case
 
 
@@ -29,17 +30,13 @@ def twin(case: Case | str, is_usable: Callable[[Case | str], bool]) -> Case | st
 
 def _odd(sizes: Sequence[int]) -> list[int]:
     """The least in their buckets, but all different: a square would hide a kernel that mixes up rows and columns."""
-    bounds = list(map(_bound, sizes))
+    bounds = list(map(size_bound, sizes))
     return [bound // 2 + 1 + 2 * bounds[:at].count(bound) for at, bound in enumerate(bounds)]
 
 
 def _round(sizes: Sequence[int]) -> list[int]:
     """For sizes that must be equal, or a multiple of something, but needn't be powers of two."""
-    return [_bound(size) // 4 * 3 for size in sizes]
-
-
-def _bound(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    return [size_bound(size) // 4 * 3 for size in sizes]
 
 
 def _numbers(case: Case | str) -> tuple[list[int], Callable[[Sequence[int]], Case | str]]:

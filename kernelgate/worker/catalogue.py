@@ -41,7 +41,7 @@ def catalogue(context: Context, task: Json) -> Json:
     features = {name: _feature(name, spec, installed) for name, spec in specs.items()}
     return {
         "features": list(features.values()),
-        "ops": [_op(op, features, installed) | {"lacks_gpu": op.spec.needs_gpu and not context.gpu} for op in ops],
+        "ops": [_op(op, features, context) for op in ops],
         "benchmarks": [_benchmark(benchmark) for benchmark in benchmarks.known().values()],
         "problems": problems,
     }
@@ -163,7 +163,7 @@ def _digest(*modules: str) -> str:
     return source.digest(closure.of_modules(modules))
 
 
-def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Json:
+def _op(op: Op[..., Any], features: dict[str, Json], context: Context) -> Json:
     spec, variants = op.spec, op.variants.values()
     functions = [op.baseline, spec.inputs, spec.bucket, spec.reference, spec.compare, spec.fill]
     files = closure.of_functions(
@@ -172,7 +172,7 @@ def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Js
     named = {*spec.packages}
     for variant in variants:
         named.update(variant.packages, *(features[name]["packages"] for name in variant.requires if name in features))
-    packages = {package: installed.version(package) for package in sorted(named)}
+    packages = {package: context.installed.version(package) for package in sorted(named)}
     digest = source.digest(files)
     timed = {call_text.label(case) for case in spec.cases}
     return {
@@ -190,6 +190,7 @@ def _op(op: Op[..., Any], features: dict[str, Json], installed: Installed) -> Js
             for name, variant in op.variants.items()
         ],
         "cases": [{"label": label, "timed": label in timed} for label in cases(op)],
+        "lacks_gpu": spec.needs_gpu and not context.gpu,
     }
 
 
