@@ -34,13 +34,15 @@ test-gpu: $(DEV)/.ready
 TOOL ?= memcheck
 OPS ?= attention linear matmul moving packed quantize softmax sum topk
 UNSANITIZED := billion large compile graph read_in_place baseline cudnn flash efficient
+# FlexAttention's kernels are torch's, but our masks read memory inside them.
+ALSO_memcheck := or flex and not billion and not cuda_graph and not own_cases
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
 sanitize: $(DEV)/.ready
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \
-	    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py) -k '$(UNSANITIZED:%=not % and) test' $(ARGS)
+	    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py) -k '$(UNSANITIZED:%=not % and) test $(ALSO_$(TOOL))' $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py

@@ -18,6 +18,7 @@ from kernelgate.kernels._topk import cases
 
 SHAPES = [(65536, 256, 8), (4096, 4096, 32), (64, 131072, 50), (1024, 4096, 400)]
 BAD_DATA = ("equal", "rising", "falling", "few values", "masked")
+MOST_MERGING = (4096, 4096, 1024, torch.bfloat16)
 UNSEEN_SHAPES = 20
 EACH, MEAN, NEVER_UNDER = 2, 4, 0.98
 
@@ -46,9 +47,9 @@ def targets(dtype: torch.dtype) -> bool:
 
 def bad_data() -> bool:
     met = []
-    for rows, cols, k in SHAPES:
+    for rows, cols, k, dtype in [*((*shape, torch.float32) for shape in SHAPES), MOST_MERGING]:
         for kind in BAD_DATA:
-            x = cases.draw(kind, rows, cols, torch.float32, GPU)
+            x = cases.draw(kind, rows, cols, dtype, GPU)
             met.append(show(f"{label(x, k)}, {kind}", pair(torch.topk, topk, x, k), NEVER_UNDER))
     return all(met)
 

@@ -215,6 +215,11 @@ def test_compiled_flex_in_a_cuda_graph():
     with torch.inference_mode():
         assert_replays(forced("flex_tma"), q, k, v, window=100)
     assert_replays(forced("flex"), q, k, v, documents=ids_of("ordered", 2, 333, "cuda"))
+
+
+@pytest.mark.slow
+def test_compiled_flex_with_tma_takes_any_stride_and_alignment():
+    q, k, v = draw(333, 333, **HALF)
     for strided in list(zip(layouts(q), layouts(k), layouts(v), strict=True))[1:]:
         assert_attends(forced("flex_tma"), *strided, window=100)
 

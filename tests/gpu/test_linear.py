@@ -102,7 +102,7 @@ def test_an_input_and_an_output_past_two_billion_elements():
 
 
 @pytest.mark.parametrize("variant", [*FUSED, "block_scaled"])
-def test_a_quantised_input_gives_the_baselines_answer(variant):
+def test_an_input_may_be_quantised_too(variant):
     """Before Blackwell, Triton emulates the block-scaled product."""
     x, weight, bias = operands(*((150, 200, 600) if variant == "block_scaled" else (5, 96, 256)), "mxfp4")
     assert_linear(forced(variant, x, weight, bias, True), rounded(x, "mxfp4"), weight, bias)

@@ -62,7 +62,7 @@ def test_trials_find_each_variant_right_on_small_and_large_cases(op, variant):
 
 
 @pytest.mark.parametrize("variant", packed_merge.variants)
-def test_every_column_of_rows_larger_than_the_block_is_written(variant):
+def test_every_column_of_rows_wider_than_the_block_is_written(variant):
     for width in (2056 if variant == "bulk" else 2049, 4096):
         assert_round_trip(variant, *draw(19, width, 4))
 
