@@ -39,6 +39,8 @@ ALSO_memcheck := or flex and not billion and not cuda_graph and not own_cases
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
+# The backward pass of these runs a cuBLAS kernel, which crashes racecheck when it is left out by name.
+ALSO_racecheck := and not training
 sanitize: $(DEV)/.ready
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \

@@ -1,5 +1,7 @@
 """What can be tested of the probes with no GPU: their compiles, their reading of headers, and their judgement."""
 
+import types
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from helpers import ROOT
 
 from kernelgate.cuda import compiler, headers
 from kernelgate.probes import custom, dtype, flex, registry, support, tma
+from kernelgate.status import Status
+from kernelgate.worker import main, probing
+from kernelgate.worker.context import Context
 
 FORMATS = [form for forms in dtype.FORMATS.values() for form in forms]
 
@@ -115,3 +120,21 @@ def test_a_name_that_needs_a_probe_is_only_declared():
 def test_compile_modes_are_asked_of_torch():
     names = ("compile.max_autotune", "compile.blackwell_mode", "compile.blackwell_backend")
     assert [registry.find(name).run(name).status for name in names] == ["declared", "absent", "absent"]
+
+
+@pytest.mark.parametrize(
+    ("seen", "alone", "load", "answer"),
+    [
+        ("emulated", True, 97, "unknown"),
+        ("emulated", True, 0, "emulated"),
+        ("supported", True, 97, "supported"),
+        ("emulated", False, 97, "emulated"),
+    ],
+)
+def test_no_effect_is_no_answer_while_other_work_could_hide_it(seen, alone, load, answer, monkeypatch):
+    monkeypatch.setattr(probing, "_probe", lambda task, device: registry.Outcome(Status(seen), ""))
+    context = Context(None, [], lambda event: None)
+    context.monitor = types.SimpleNamespace(others_load=lambda: load)
+    result = main._run(context, {"kind": "probe", "alone": alone})
+    assert result["status"] == answer
+    assert result["reason"].startswith("the GPU is busy") == (answer == "unknown")

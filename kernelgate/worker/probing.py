@@ -11,7 +11,10 @@ from kernelgate.worker.context import Context, Json
 
 
 def probe(context: Context, task: Json) -> Json:
-    return _answer(context, lambda: _probe(task, context.device))
+    answer = _answer(context, lambda: _probe(task, context.device))
+    if task.get("alone") and answer["status"] == Status.EMULATED:
+        context.require_idle_gpu()  # other work empties L2 and delays streams, and a feature then seems to do nothing
+    return answer
 
 
 def compile_only(context: Context, task: Json) -> Json:

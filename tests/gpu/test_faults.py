@@ -53,20 +53,35 @@ def test_a_baseline_that_asserts_on_a_ragged_twin_counts_against_no_variant(tmp_
     assert [row["status"] for row in report["trials"] if row["kind"] == "check"] == ["right"] and not report["errors"]
 
 
-def test_nothing_is_timed_while_other_work_has_the_gpu(tmp_path):
-    project = Project(tmp_path)
-    project.write("watchlist.yaml", "ops: [mine]")
-    project.write("mine.py", MINE + '\n    triple.variant("fused")(lambda x: 3 * x)')
+@contextlib.contextmanager
+def other_work(project):
     load = "import torch\nx = torch.ones(1 << 28).cuda()\nprint(flush=True)\nfor _ in range(200_000): x.sum().item()"
     other = project.start(sys.executable, "-c", load)
     try:
         other.stdout.readline()
-        report = project.json("check")
+        yield
     finally:
         other.kill()
         other.communicate()
+
+
+def test_nothing_is_timed_while_other_work_has_the_gpu(tmp_path):
+    project = Project(tmp_path)
+    project.write("watchlist.yaml", "ops: [mine]")
+    project.write("mine.py", MINE + '\n    triple.variant("fused")(lambda x: 3 * x)')
+    with other_work(project):
+        report = project.json("check")
     assert report["flips"] == []
     assert "the GPU is busy" in report["skipped"][0]["why"]
+
+
+def test_other_work_that_empties_the_cache_turns_no_feature_off(tmp_path):
+    project = Project(tmp_path)
+    project.write("watchlist.yaml", "features: {memory.l2_persistence: , allocator.cross_stream_reuse: }")
+    assert [row["status"] for row in project.json("probe")] == ["supported"] * 2
+    with other_work(project):
+        assert {row["status"] for row in project.json("probe")} <= {"supported", "unknown"}
+    assert list(project.flags().values()) == [True] * 2
 
 
 @contextlib.contextmanager

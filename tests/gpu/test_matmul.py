@@ -219,6 +219,11 @@ def test_enable_streamk_takes_the_best_kernel_that_the_flags_allow():
     with kernelgate.override(FEATURES):
         assert matmul.chosen(a, b, enable_streamk=True) == "wgmma_stream_k"
         assert matmul.chosen(a[:, ::2], b[::2], enable_streamk=True) == "stream_k"
+
+
+def test_enable_streamk_leaves_autocast_and_vmap_to_the_baseline():
+    a, b = operands(256, 256, 4096)
+    with kernelgate.override(FEATURES):
         with torch.autocast("cuda", torch.float16):
             assert matmul(a, b, enable_streamk=True).dtype == torch.float16
         assert torch.vmap(lambda a: matmul(a, b, enable_streamk=True))(a[None]).shape == (1, 256, 256)
