@@ -7,7 +7,7 @@ PYTEST := $(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore
 # The tests start thousands of processes. Bytecode is made once, and only for what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint test-gpu sanitize bench clean
+.PHONY: run test test-all lint test-gpu sanitize sanitize-rest bench clean
 
 # ARGS go to `kernelgate check`, as in: make run ARGS=--offline
 run: $(RUN)/.ready
@@ -29,22 +29,28 @@ lint: $(DEV)/.ready
 test-gpu: $(DEV)/.ready
 	$(DEV)/bin/pytest tests/gpu $(ARGS)
 
-# Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
-# Left out are tests too slow under the tool, those that profile or capture, and those that run the vendors' kernels.
 TOOL ?= memcheck
 OPS ?= attention linear matmul moving packed quantize softmax sum topk
-UNSANITIZED := billion large compile graph read_in_place baseline cudnn flash efficient
+# The small tests are quick under either tool, don't profile or capture, and don't run the vendors' kernels.
+NOT_SMALL := billion large compile graph read_in_place baseline cudnn flash efficient
+SMALL := $(NOT_SMALL:%=not % and) test
 # FlexAttention's kernels are torch's, but our masks read memory inside them.
-ALSO_memcheck := or flex and not billion and not cuda_graph and not own_cases
+SMALL_memcheck := $(SMALL) or flex and not billion and not cuda_graph and not own_cases
+# Training runs a cuBLAS kernel that crashes racecheck when it is left out by name.
+SMALL_racecheck := $(SMALL) and not training
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
-# The backward pass of these runs a cuBLAS kernel, which crashes racecheck when it is left out by name.
-ALSO_racecheck := and not training
+SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \
+    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py)
+
+# Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
 sanitize: $(DEV)/.ready
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \
-	    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py) -k '$(UNSANITIZED:%=not % and) test $(ALSO_$(TOOL))' $(ARGS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) -k '$(or $(SMALL_$(TOOL)),$(SMALL))' $(ARGS)
+
+# With the cache, which a capture needs.
+sanitize-rest: $(DEV)/.ready
+	$(SANITIZE) -k 'not ($(SMALL_memcheck))' $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py

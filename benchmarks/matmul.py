@@ -6,6 +6,7 @@ The variants are forced on. Only the last part, the gated call, reads the flags 
 """
 
 import functools
+import math
 import random
 import sys
 from statistics import geometric_mean, median
@@ -71,8 +72,13 @@ def gated() -> bool:
         found = pair(torch.mm, matmul, a, b)
         return found.speedup, found.eager_speedup, f"{layout} {'×'.join(map(str, shape))} {matmul.chosen(a, b)}"
 
+    def few_rows() -> tuple[int, int, int]:
+        n = size(11, 14)
+        return size(0, 6, 1), n, size(25.05 - math.log2(n), 25.95 - math.log2(n))
+
     draws = {
-        "few rows": lambda: (size(0, 6, 1), size(12, 15), size(13, 14.5)),
+        "few rows": few_rows,
+        "few rows, larger": lambda: (size(0, 6, 1), size(13, 15), size(13.1, 14.5)),
         "deep": lambda: (size(7, 8), size(7, 8), size(16, 18)),
         "shallow": lambda: (size(12.5, 14, 1), size(12.5, 14), size(8, 9)),
         "huge": lambda: (size(13, 13.5, 1), size(13, 13.5), size(13, 13.5)),

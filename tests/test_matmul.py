@@ -199,3 +199,11 @@ def test_the_wgmma_kernel_is_for_hopper_alone():
     form = wgmma.Form(Tile(64, 64, 64, 4, 2), BF16, BF16, BF16, False, False, True, False)
     with pytest.raises(compiler.CompileError, match="not supported"):
         compiler.build(compiler.read(wgmma.SOURCE), "sm_100a", form.defines())
+
+
+def test_few_rows_of_a_much_larger_b_share_no_flag_with_the_cases():
+    def size_class(m, n, k):
+        return cases.size_class(torch.empty(m, k, device="meta"), torch.empty(k, n, device="meta"))
+
+    assert size_class(16, 14336, 4096) == size_class(64, 4096, 8192) == size_class(1, 8192, 8192) == "few rows"
+    assert size_class(3, 19712, 15552) == "up to 64×any×16384"

@@ -194,7 +194,8 @@ def test_variants_compile_as_one_graph(forced, backend, dynamic):
 
 def test_variants_are_captured_in_a_cuda_graph(forced):
     graph, dy = torch.cuda.CUDAGraph(), torch.randn_like(forced)
-    results(softmax, forced, dy)
+    # On a leaf of its own: a node that outlived this pass would tie the capture to the default stream.
+    results(softmax, forced.detach().requires_grad_(forced.requires_grad), dy)
     with torch.cuda.graph(graph):
         captured = results(softmax, forced, dy)
     forced.detach().normal_()

@@ -31,7 +31,8 @@ def size_class(
 def _shape_class(m: int, n: int, k: int) -> str:
     """The named classes are where one thing decides the speed throughout, so that a few cases speak for the rest."""
     if n % 64 == 0 and k % 64 == 0:
-        if m <= 64 and n >= 2048 and k >= 2048 and n * k >= 2**25:  # reading B
+        # Reading B. The gain is a few microseconds whatever its size, and on a larger one cuBLAS may be ahead.
+        if m <= 64 and n >= 2048 and k >= 2048 and 2**25 <= n * k <= 2**26:
             return "few rows"
         if 64 < m <= 256 and 64 < n <= 256 and k >= 2**16 and m % 64 == 0:  # splitting K
             return "deep"
