@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from serving import stored
 
 from kernelgate.flags import paths
+from kernelgate.service.web.pages import charts
 
 PAGES = {
     "/": "NVIDIA H200",
@@ -70,6 +71,15 @@ def test_every_page_fits_a_phone_and_names_its_controls(filled, visit):
         assert heading in page.locator("h1").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") == 375, path
         assert page.evaluate(unnamed) == 0, path
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_baseline_and_ten_variants_each_have_a_colour_of_their_own(filled, visit, scheme):
+    variants = list("abcdefghij")
+    classes = [charts.colour(name, variants) for name in ("baseline", *variants)]
+    read = "name => (document.body.className = name, getComputedStyle(document.body).getPropertyValue('--series'))"
+    page = visit(filled, color_scheme=scheme)
+    assert len({page.evaluate(read, name) for name in classes} - {""}) == 11
 
 
 def test_the_colours_follow_the_system(filled, visit):

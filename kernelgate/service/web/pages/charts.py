@@ -10,7 +10,7 @@ from markupsafe import Markup
 from kernelgate.flags.overrides import BASELINE
 
 _WIDTH, _HEIGHT = 560, 230
-_COLOURS = 4
+_COLOURS = 10
 _MOST_TICKS, _LONGEST_TICK = 4, 15
 
 leather.theme.margin = 0.018
