@@ -41,8 +41,9 @@ SMALL_racecheck := $(SMALL) and not training
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
-SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --error-exitcode 1 \
-    $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py)
+# Under the tool, finished tests' tensors stay allocated. Its host backtraces walk Python's frames, so they are off.
+SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --show-backtrace device \
+    --error-exitcode 1 $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py)
 
 # Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
 sanitize: $(DEV)/.ready

@@ -1,3 +1,7 @@
+import gc
+import os
+
+import filelock
 import pytest
 import torch
 
@@ -10,3 +14,13 @@ def _needs_hopper():
         pytest.skip("needs an NVIDIA GPU")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the expected results are an H100's or an H200's")
+
+
+@pytest.fixture
+def room(tmp_path_factory):
+    """For a test that needs up to 22 GiB. The workers of a run take turns, and give the memory back."""
+    folder = tmp_path_factory.getbasetemp()
+    with filelock.FileLock((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "room.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -174,17 +174,15 @@ def test_block_lists_cover_what_is_seen(kind):
 
 
 @pytest.mark.parametrize("variant", ["flash", "cudnn", "efficient", "banded"])
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(variant):
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     q = torch.randn(1025, 64, 256, 128, **HALF)
     out = forced(variant)(q, q, q, causal=True, scale=0.02)[-1:]
     assert_attends(lambda *_, **__: out, q[-1:], q[-1:], q[-1:], causal=True, scale=0.02)
 
 
+@pytest.mark.usefixtures("room")
 def test_banded_gradients_past_two_billion_elements():
-    if torch.cuda.mem_get_info()[0] < 22 << 30:
-        pytest.skip("needs 22 GiB")
     q = torch.randn(1025, 64, 256, 128, **HALF)
     found = []
     for x in (q, q[-1:]):
@@ -225,9 +223,8 @@ def test_compiled_flex_with_tma_takes_any_stride_and_alignment():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("room")
 def test_compiled_flex_past_two_billion_elements():
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     q = torch.randn(1025, 64, 256, 128, **HALF)
     forced("flex_tma")(q[:2], q[2:4], q[4:6], causal=True, scale=0.02)  # a graph with 32-bit offsets mustn't be reused
     out = forced("flex_tma")(q, q[:], q[:], causal=True, scale=0.02)[-1:]

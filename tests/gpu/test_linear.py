@@ -86,17 +86,15 @@ def test_any_rank_stride_and_alignment(variant):
 
 
 @pytest.mark.parametrize("variant", FUSED)
+@pytest.mark.usefixtures("room")
 def test_a_weight_past_four_billion_bytes(variant):
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     x, part, _ = operands(2, 1000, 8192, "mxfp4")
     weight = part._replace(data=part.data.repeat(1050, 1), scales=part.scales.repeat(1050, 1))
     assert_linear(forced(variant, x, weight)[:, -1000:], x, part)
 
 
+@pytest.mark.usefixtures("room")
 def test_an_input_and_an_output_past_two_billion_elements():
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     x, weight, bias = operands(130, 256, 256, "mxfp4")
     assert_linear(forced("tiled", x.repeat(2**23 // 130 + 2, 1), weight, bias)[-130:], x, weight, bias)
 

@@ -191,17 +191,14 @@ def test_it_compiles_as_one_graph(settings, dynamic):
 
 
 @pytest.mark.parametrize("variant", EVERY)
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(variant):
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("needs 16 GiB")
     a, b = operands(2**23 + 40, 256, 256)
     assert_product(run(variant, a, b)[-300:], a[-300:], b)
     if variant in SPLITTING:
         out = run(variant, a.T, a[:, :64], out_dtype=torch.float32)
         expected = sum(part.T.double() @ part[:, :64].double() for part in a.split(2**19))
         assert (out - expected).norm() < 1e-2 * expected.norm()
-    del a
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])

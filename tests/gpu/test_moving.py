@@ -117,16 +117,14 @@ def test_a_large_number_of_random_shapes():
         ("fitted", (2**25 + 9, 8, 8)),
     ],
 )
+@pytest.mark.usefixtures("room")
 def test_transpose_past_two_billion_elements(variant, shape):
-    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 13 << 30:
-        pytest.skip("needs 13 GiB")
     x = noise(shape)
     assert_same_bits(forced(transpose, variant, x), x.mT)
 
 
+@pytest.mark.usefixtures("room")
 def test_copy_past_two_billion_elements():
-    if torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() < 13 << 30:
-        pytest.skip("needs 13 GiB")
     x = noise((2**31 + 4099,))
     for variant in ALIGNED[:-1]:
         assert_same_bits(forced(copy, variant, x), x)

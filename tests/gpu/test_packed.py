@@ -156,10 +156,8 @@ def test_nothing_waits_for_the_gpu_given_totals_or_lists(variant, lengths):
 
 
 @pytest.mark.parametrize(("variant", "width"), [("vectors", 4096), ("vectors", 4097), ("bulk", 4096), ("plain", 4096)])
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(variant, width):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     rows = 2**31 // width + 9
     a, b = (torch.randn(count, width, device=GPU, dtype=torch.bfloat16) for count in (rows, 3))
     tail, lengths = a[-7:].clone(), ([rows - 4, 4], [1, 2])

@@ -100,9 +100,8 @@ def test_strided_misaligned_and_empty_tensors(format):
 @pytest.mark.parametrize(
     ("format", "cols", "dtype"), [("mxfp6_e2m3", 4096, torch.bfloat16), ("nvfp4", 4099, torch.float32)]
 )
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(format, cols, dtype):
-    if torch.cuda.mem_get_info()[0] < 20 << 30:
-        pytest.skip("needs 20 GiB")
     x = torch.randn(2**31 // cols + 3, cols, device="cuda", dtype=dtype)
     with forced("one_pass"):
         q = quantize(x, format)

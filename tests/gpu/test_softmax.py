@@ -142,10 +142,8 @@ def test_second_derivatives_and_batched_gradients_are_torchs():
 
 
 @pytest.mark.parametrize(("variant", "cols"), [*ORDINARY.items(), ("warp", 1001), ("two_pass", 2**31 + 9)])
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(variant, cols):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 14 << 30:
-        pytest.skip("needs 14 GiB")
     x = torch.zeros(2**31 // cols + (3 if cols < 2**31 else 1), cols, device="cuda", dtype=torch.bfloat16)
     # Only the end counts, so that the reference can be small.
     x[-1, :-64] = -torch.inf

@@ -91,9 +91,8 @@ def test_the_trials_find_it_right_on_edge_cases_and_large_ones(variant):
     assert {one["status"] for one in found} == {Status.RIGHT, Status.DECLINED}, found
 
 
+@pytest.mark.usefixtures("room")
 def test_past_four_billion_elements(variant):
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     flat = torch.zeros(2**32 + 2**26, dtype=torch.float16, device="cuda")
     flat[0], flat[2**31], flat[2**32], flat[-1] = 1, 2, 4, 8
     long = [len(flat) // 64, len(flat)]
@@ -104,8 +103,6 @@ def test_past_four_billion_elements(variant):
             expected[at // cols] += flat[at]
         assert reduce_sum.chosen(x, -1) == variant
         assert torch.equal(reduce_sum(x, -1), expected)
-    del flat, x
-    torch.cuda.empty_cache()
 
 
 def test_the_rest_is_left_to_the_baseline(variant):

@@ -113,16 +113,13 @@ def test_trials_find_each_variant_right_on_small_and_large_cases(variant):
 @pytest.mark.parametrize(
     ("variant", "cols"), [("warp", 256), ("radix", 4096), ("segments", 131072), ("segments", 2**31 - 1)]
 )
+@pytest.mark.usefixtures("room")
 def test_past_two_billion_elements(variant, cols):
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB")
     x = torch.zeros(2**31 // cols + 1, cols, device=GPU, dtype=torch.bfloat16)
     x[-1, -1], x[-1, cols // 2] = 2, 1
     values, indices = forced(variant, x, 3)
     assert values[-1].tolist() == [2, 1, 0] and indices[-1].tolist() == [cols - 1, cols // 2, 0]
     assert indices[-2].tolist() == [0, 1, 2]
-    del x
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("variant", SHAPES)
