@@ -41,16 +41,20 @@ SMALL_racecheck := $(SMALL) and not training
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
-# Under the tool, finished tests' tensors stay allocated. Its host backtraces walk Python's frames, so they are off.
+# Under the tool, with host backtraces on, finished tests' tensors have stayed allocated.
 SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --show-backtrace device \
-    --error-exitcode 1 $(DEV)/bin/pytest $(OPS:%=tests/gpu/test_%.py)
+    --error-exitcode 1 $(DEV)/bin/pytest tests/gpu/test_$*.py
+
+# Each op has its own process, so use `make -j`. Under one tool, pytest's workers mostly wait for each other.
+sanitize: $(OPS:%=sanitize/%)
+sanitize-rest: $(OPS:%=sanitize-rest/%)
 
 # Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
-sanitize: $(DEV)/.ready
+sanitize/%: $(DEV)/.ready
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) -k '$(or $(SMALL_$(TOOL)),$(SMALL))' $(ARGS)
 
 # With the cache, which a capture needs.
-sanitize-rest: $(DEV)/.ready
+sanitize-rest/%: $(DEV)/.ready
 	$(SANITIZE) -k 'not ($(SMALL_memcheck))' $(ARGS)
 
 bench: $(DEV)/.ready

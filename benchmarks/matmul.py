@@ -9,12 +9,14 @@ import functools
 import math
 import random
 import sys
+import time
 from statistics import geometric_mean, median
 
 import torch
 from paired import GPU, pair, show
 
-from kernelgate.kernels import matmul
+import kernelgate
+from kernelgate.kernels import MatmulHeuristicResult, matmul, matmul_lt
 from kernelgate.kernels._matmul.cases import inputs
 
 SHAPES = [
@@ -60,6 +62,30 @@ def triton_variants() -> None:
         show(f"{name} 4096³ against cuBLAS", pair(torch.mm, matmul.function(name), *operands(4096, 4096, 4096)))
 
 
+def host_times() -> None:
+    """What a call costs the CPU, with the queue too short to make it wait."""
+    features = dict.fromkeys(matmul.variants["wgmma"].requires, True)
+    for m, n, k in ((32, 8192, 4096), (16, 4096, 14336)):
+        a, b = operands(m, n, k, "nt")
+        selector, out = MatmulHeuristicResult(m, n, k, a.dtype, b.dtype, a.dtype), a @ b
+        calls = {
+            "torch.mm": ({}, functools.partial(torch.mm, a, b)),
+            "matmul on the baseline": ({"matmul": "baseline"}, functools.partial(matmul, a, b)),
+            "on wgmma": ({"matmul": "wgmma"}, functools.partial(matmul, a, b)),
+            "matmul_lt": (features, functools.partial(matmul_lt, a, b, out, selector)),
+        }
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        for name, (settings, call) in 31 * list(calls.items()):
+            with kernelgate.override(settings):
+                call()
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                for _ in range(100):
+                    call()
+                times[name].append((time.perf_counter() - start) / 100 * 1e6)
+        print(f"host, {m}×{n}×{k}:", ", ".join(f"{name} {median(each):.1f} µs" for name, each in times.items()))
+
+
 def gated() -> bool:
     """A bucket's flag is set on two cases and then applies to all its shapes. Is that borne out?"""
     rng = random.Random(0)
@@ -101,7 +127,9 @@ def gated() -> bool:
 def main() -> int:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16; medians with 99% intervals")
     met = [against_cublas("nn"), against_cublas("nt"), stream_k(), fp8()]
+    show("wgmma nn 1024×1024×4096", pair(torch.mm, matmul.function("wgmma"), *operands(1024, 1024, 4096)))
     triton_variants()
+    host_times()
     return not all([*met, gated()])
 
 

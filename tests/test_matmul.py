@@ -148,6 +148,7 @@ def test_the_selector_follows_the_waves_of_the_gpu_that_it_is_given(hopper):
     assert plan(4096, 4096, 4096).tile[:2] == (128, 256) and not plan(4096, 4096, 4096).split
     assert plan(4096, 4096, 4096, splitting=Splitting.ALWAYS).split
     assert plan(2176, 2304, 8192).split and not plan(2176, 2304, 8192, splitting=Splitting.NEVER).split
+    assert plan(2176, 2304, 8192).tile.cluster_m == 1  # a pair would pad its 17 rows of tiles to 18
     assert plan(256, 256, 65536).whole == 0
     small = GPUS[90]._replace(sms=4)
     options = menus.triton_options(menus.Family.STRIDED, small, 2)
@@ -193,6 +194,7 @@ def test_the_wgmma_kernel_compiles_with_its_sums_in_registers(hopper, index, dty
     ptx = compiler.build(compiler.read(wgmma.SOURCE), "sm_90a", form.defines()).ptx
     assert f"wgmma.mma_async.sync.aligned.m64n{tile.n}k" in ptx and ".local" not in ptx
     assert ("multicast::cluster" in ptx) == (tile.cluster_m * tile.cluster_n > 1)
+    assert "evict_first" in ptx and "evict_normal" not in ptx  # which cost a product of 1024³ a tenth of its speed
 
 
 def test_the_wgmma_kernel_is_for_hopper_alone():

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,24 @@ class Kernel:
         # The thread's context may be another GPU's, or none yet.
         with _STAY if int(driver.cuCtxGetCurrent()[1]) == self._context_id else self.current():
             call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
+
+    def bound(
+        self, blocks: int, threads: int, arguments: Arguments, *, cluster: int = 0, shared: int = 0, early: bool = False
+    ) -> Callable[[], None]:
+        """A `launch` to make again and again, with all but its stream worked out beforehand."""
+        if shared > self._shared_allowed:
+            self._allow_shared(shared)
+        configs: dict[int, Any] = {}
+
+        def launch() -> None:
+            if (config := configs.get(stream := torch._C._cuda_getCurrentRawStream(self._device))) is None:
+                config = configs[stream] = _config(blocks, threads, cluster, stream, shared, early)
+            if int(driver.cuCtxGetCurrent()[1]) != self._context_id:
+                self.launch(blocks, threads, arguments, cluster=cluster, shared=shared, early=early)
+            elif (code := driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)[0]) != _SUCCESS:
+                raise DriverError("cuLaunchKernelEx", int(code))
+
+        return launch
 
     def launch_with(self, attributes: Sequence[Any], blocks: int, threads: int, *args: Any) -> None:
         """`launch` with any launch attributes. It is slower, since their configuration can't be cached."""

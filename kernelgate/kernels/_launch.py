@@ -80,6 +80,14 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
+def new_matrix(like: torch.Tensor, rows: int, cols: int, dtype: torch.dtype) -> torch.Tensor:
+    """`like.new_empty`, in half the time where `like` is on the current GPU. Inductor allocates this way."""
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        guards: Any = torch._C._dynamo.guards
+        return guards._empty_strided_cuda((rows, cols), (cols, 1), dtype)  # type: ignore[no-any-return]
+    return like.new_empty(rows, cols, dtype=dtype)
+
+
 def need_context(tensor: torch.Tensor) -> None:
     """Encoding a TMA descriptor needs a current context, which a new thread lacks until this is called."""
     torch.cuda.set_device(tensor.get_device())

@@ -1,5 +1,4 @@
 import gc
-import os
 
 import filelock
 import pytest
@@ -17,10 +16,9 @@ def _needs_hopper():
 
 
 @pytest.fixture
-def room(tmp_path_factory):
-    """For a test that needs up to 22 GiB. The workers of a run take turns, and give the memory back."""
-    folder = tmp_path_factory.getbasetemp()
-    with filelock.FileLock((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "room.lock"):
+def room(pytestconfig):
+    """For a test that needs up to 22 GiB. All processes in this checkout take turns, and give the memory back."""
+    with filelock.FileLock(pytestconfig.cache.mkdir("room") / "lock"):
         yield
         gc.collect()
         torch.cuda.empty_cache()

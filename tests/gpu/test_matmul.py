@@ -65,6 +65,16 @@ def test_each_wgmma_tile_over_several_waves_with_ragged_edges(shape):
         assert frame.isnan().sum() == frame.numel() - 840 * 1096
 
 
+@pytest.mark.parametrize("shape", [(64, 64, 1, 1), (64, 128, 2, 1)])
+def test_an_operand_that_is_read_once_with_and_without_multicast(shape):
+    [option] = menus.wgmma_options(0, 2, [shape])
+    a, b = operands(72, 4104, 2056)
+    plan, out = lay_out(72, 4104, 2056, option.tile, option.workers), a.new_empty(72, 4104)
+    assert wgmma._is_read_once((0, b.dtype, b.T.shape, ()), plan.tiles_m, plan, 0)
+    wgmma.launch(a, b, out, plan)
+    assert_product(out, a, b)
+
+
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
     [("float16", None), ("bfloat16", torch.float32), ("float8_e4m3fn", None), ("float8_e5m2", torch.float32)],

@@ -52,18 +52,30 @@ __device__ inline u64 cache_policy(bool once) {
   return once ? first : normal;
 }
 
-__device__ inline void load_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(policy) : "memory");
+#define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+// A box that isn't read just `once` gets no hint at all: even evict_normal slows the SMs that read the same lines.
+__device__ inline void load_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, bool once = false) {
+  if (once) {
+    asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "l"(cache_policy(true)) : "memory");
+  } else {
+    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier) : "memory");
+  }
 }
 
 // To each block of the cluster whose bit is set.
-__device__ inline void load_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, u64 policy,
-                                unsigned short blocks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-               ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+__device__ inline void share_box(u32 to, const TensorMap& map, int inner, int outer, u32 barrier, bool once,
+                                 unsigned short blocks) {
+  if (once) {
+    asm volatile(LOAD_BOX ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
+                 ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks), "l"(cache_policy(true))
+                 : "memory");
+  } else {
+    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(blocks) : "memory");
+  }
 }
 
 __device__ inline void store_box(const TensorMap& map, int inner, int outer, u32 from) {

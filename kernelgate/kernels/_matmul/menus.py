@@ -10,11 +10,11 @@ import torch
 from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Tile
 from kernelgate.kernels._matmul.selector import Gpu, Option
 
-# m, n, and the cluster's blocks along each. The others that wgmma.cu can do gained under 1% on 330 shapes.
+# m, n, and the cluster's blocks along each. The others that wgmma.cu can do gained under 1% on 609 shapes.
 WGMMA_TILES = (
-    *((128, 256, 2, 1), (128, 256, 1, 2), (128, 192, 2, 1), (128, 192, 1, 2)),
-    *((128, 128, 2, 1), (128, 128, 1, 2), (128, 128, 2, 2), (128, 64, 1, 4)),
-    *((64, 192, 4, 1), (64, 128, 2, 1), (64, 128, 1, 4), (64, 64, 2, 2), (64, 64, 1, 2), (64, 64, 1, 1)),
+    *((128, 256, 2, 1), (128, 256, 1, 1), (128, 192, 2, 1), (128, 192, 1, 1)),
+    *((128, 128, 2, 1), (128, 128, 1, 2), (128, 128, 2, 2), (64, 192, 1, 1)),
+    *((64, 128, 2, 1), (64, 128, 1, 2), (64, 128, 4, 1), (64, 64, 2, 1), (64, 64, 1, 2), (64, 64, 1, 1)),
 )
 _WGMMA_STAGES = 12  # at most
 # m, n, warps, and the most stages

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from kernelgate.kernels._launch import new_matrix
 from kernelgate.kernels._matmul import menus
 from kernelgate.kernels._matmul.menus import Family
 from kernelgate.kernels._matmul.operands import is_exact_fp32, require_apart
@@ -45,7 +46,7 @@ def plan_for(variant: str, m: int, n: int, k: int, itemsize: int, exact_fp32: bo
 
 
 def product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, variant: str) -> torch.Tensor:
-    out = a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
+    out = new_matrix(a, a.shape[0], b.shape[1], dtype)
     _run(a, b, out, variant)
     return out
 

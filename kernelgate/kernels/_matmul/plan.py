@@ -47,6 +47,11 @@ class Plan(NamedTuple):
         return (self.sharers + self.split - 1) * tile.m * tile.cluster_m * tile.n * tile.cluster_n
 
 
+def is_worth_keeping(operand_bytes: int, l2_bytes: int) -> bool:
+    """A larger operand is marked to leave L2 first, if all who read it do so at the same time."""
+    return 4 * operand_bytes < l2_bytes
+
+
 def lay_out(m: int, n: int, k: int, tile: Tile, workers: int, sharers: int = 0) -> Plan:
     """With `sharers`, the tiles of a last wave that isn't full are split among at most that many."""
     height, width = tile.m * tile.cluster_m, tile.n * tile.cluster_n

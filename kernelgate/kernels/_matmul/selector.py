@@ -9,17 +9,19 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kernelgate.kernels._matmul.plan import LINE, Plan, Tile, lay_out
+from kernelgate.kernels._matmul.plan import LINE, Plan, Tile, is_worth_keeping, lay_out
 
 # In cycles of the SM's highest clock.
-_SM_LINE = 1.6  # for an SM to take in a line
-_L2_LINE = 3.5  # for L2 to deliver one, times the number of SMs
-_LATENCY = 2400  # from a stage's release until it is full again
-_MEMORY_SHARE = 0.87  # of the bus's rate
-_STRADDLE = 0.32  # more traffic where rows don't start on a line
-_TILE_END = 1000 / 32768  # for each element of a tile
-_FIX_UP, _FIX_UP_SLOT = 3600, 70  # the second kernel, and each of the slots that one of its threads adds
-_PARTIAL_ALONE, _PARTIAL_ALL = 1800 / 32768, 8000 / 32768  # each partial sum: for its SM, and if all SMs write one
+_SM_LINE = 1.97  # for an SM to take in a line
+_L2_LINE = 4.1  # for L2 to deliver one, times the number of SMs
+_MERGED = 0.59  # of that, for whole lines that are loaded with no hint and no multicast: SMs seem to share those
+_LATENCY = 2380  # from a stage's release until it is full again
+_MEMORY_SHARE = 0.86  # of the bus's rate
+_TILE_END = 1800 / 32768  # for each element of a tile
+_LARGE_CLUSTER = 230  # to start a cluster of more than two blocks
+_FIX_UP = 3500  # the second kernel. It is set high, since a narrow gain isn't worth a second launch from Python.
+_FIX_UP_SLOT = 40  # each of the slots that one of its threads adds
+_PARTIAL = 14500 / 32768  # each partial sum, if all SMs write one
 
 
 class Gpu(NamedTuple):
@@ -48,7 +50,8 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
     step = options[0].tile.k
     steps, sms = -(-k // step), gpu.sms
     # B's rows run along N or K, whichever way it lies.
-    a_waste, b_waste = 1 + _STRADDLE * (k % step > 0), 1 + _STRADDLE / 2 * ((k % step > 0) + (n % step > 0))
+    a_merged, b_merged = 1 if k % step else _MERGED, 1 - (1 - _MERGED) / 2 * ((k % step == 0) + (n % step == 0))
+    a_kept, b_kept = (is_worth_keeping(size * steps * LINE, gpu.l2_bytes) for size in (m, n))
     b_spills = 3 * n * steps * LINE > gpu.l2_bytes  # so each band of tiles fetches it again
     memory_line, l2_line = steps * LINE / (_MEMORY_SHARE * gpu.memory_pace), steps * _L2_LINE / sms
     whole = shared = (math.inf, options[0], 0)
@@ -61,16 +64,18 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
         tiles_m, tiles_n = -(-m // (tile_m * cluster_m)), -(-n // (tile_n * cluster_n))
         tiles, rows = tiles_m * tiles_n, m if m < tile_m else tile_m
         bands = 1 + int(tiles_m / (workers * tile_n * cluster_n / (tile_m * cluster_m)) ** 0.5) if b_spills else 1
-        traffic = (l2_line * (m * tiles_n * a_waste + n * tiles_m * b_waste)) ** 4
+        a_cost = a_merged if cluster_n == 1 and (a_kept or (tiles_n > 1 and tiles > workers)) else 1
+        b_cost = b_merged if cluster_m == 1 and (b_kept or (tiles_m > 1 and tiles > workers)) else 1
+        traffic = (l2_line * (m * tiles_n * a_cost + n * tiles_m * b_cost)) ** 4
         traffic += (memory_line * (m + n * bands)) ** 4
         if (least := traffic**0.25) >= shared[0] or (least >= whole[0] and not always):
             continue  # its traffic alone takes longer than a plan in hand
-        busy = max(option.cycles, _SM_LINE * (rows * a_waste + (n if n < tile_n else tile_n) * b_waste))
+        busy = max(option.cycles, _SM_LINE * (rows + (n if n < tile_n else tile_n)))
         resident, waves, last = -(-workers * cluster // sms), tiles // workers, tiles % workers
         pace, end = max(busy * resident, _LATENCY / stages), _TILE_END * tile_m * tile_n
-        chain = waves * (steps * pace + end)
+        start, chain = _LARGE_CLUSTER * (cluster > 2), waves * (steps * pace + end)
         tail = steps * max(busy * -(-last * cluster // sms), _LATENCY / stages) + end if last else 0
-        cycles = ((chain + tail) ** 4 + traffic) ** 0.25
+        cycles = start + ((chain + tail) ** 4 + traffic) ** 0.25
         if cycles < whole[0]:
             whole = (cycles, option, 0)
         if not last or never:
@@ -80,8 +85,8 @@ def select(m: int, n: int, k: int, gpu: Gpu, options: Sequence[Option], splittin
         if sharers == last or steps == 1:
             sharers, pieces = min(workers, last * steps), 2
         if sharers > last:
-            partials = pieces * rows * tile_n * (_PARTIAL_ALONE + _PARTIAL_ALL * sharers * cluster / sms)
-            cycles = ((chain + -(-last * steps // sharers) * pace) ** 4 + traffic) ** 0.25
+            partials = pieces * rows * tile_n * _PARTIAL * sharers * cluster / sms
+            cycles = start + ((chain + -(-last * steps // sharers) * pace) ** 4 + traffic) ** 0.25
             cycles += _FIX_UP + _FIX_UP_SLOT * sharers / last + partials
             if cycles < shared[0]:
                 shared = (cycles, option, sharers)

@@ -136,7 +136,7 @@ struct Loader {
   const Operand& maps;
   const int size, part;
   const unsigned short blocks;
-  const u64 policy;
+  const bool once;
 
   static __device__ void prepare(const Operand& maps, int size) {
     prefetch(maps.inside);
@@ -156,8 +156,8 @@ struct Loader {
       const TensorMap& map = size - from < BOX ? maps.edge : maps.inside;
       const u32 at = to + panel * PANEL + part * LINES * LINE;
       const int inner = ACROSS ? from : k, outer = ACROSS ? k + part * LINES : from;
-      if (SHARERS > 1) load_box(at, map, inner, outer, full, policy, blocks);
-      else load_box(at, map, inner, outer, full, policy);
+      if (SHARERS > 1) share_box(at, map, inner, outer, full, once, blocks);
+      else load_box(at, map, inner, outer, full, once);
     }
   }
 };
@@ -169,8 +169,8 @@ __device__ inline void load(const Problem& p, Schedule work, Ring ring) {
   const int down = blockIdx.x % CLUSTER_M, along = blockIdx.x % CLUSTER / CLUSTER_M;
   const unsigned short same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << down;
   const unsigned short same_cols = ((1 << CLUSTER_M) - 1) << along * CLUSTER_M;
-  const LoaderA a{p.a, p.m, along, same_rows, cache_policy(p.a_once)};
-  const LoaderB b{p.b, p.n, down, same_cols, cache_policy(p.b_once)};
+  const LoaderA a{p.a, p.m, along, same_rows, p.a_once != 0};
+  const LoaderB b{p.b, p.n, down, same_cols, p.b_once != 0};
   do {
     const int bytes = a.bytes(work.at.row) + b.bytes(work.at.col);
 #pragma unroll 1

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ import torch
 from kernelgate.cuda import tensor_map
 from kernelgate.cuda.kernel import Arguments, Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Plan, Tile
+from kernelgate.kernels._launch import new_matrix
+from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Plan, Tile, is_worth_keeping
 
 SOURCE = Path(__file__).with_name("wgmma.cu")
 _TYPES = {
@@ -27,15 +29,6 @@ _Problem = ctypes.c_char * _PROBLEM.size
 _FIX_UP_THREADS = 128  # each has four sums
 
 _Matrix = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]  # address, dtype, shape, strides
-
-
-class _Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    threads: int
-    problem: Arguments
-    cluster: int = 0
-    shared: int = 0
 
 
 class Form(NamedTuple):
@@ -69,8 +62,8 @@ class Form(NamedTuple):
 
 def launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, plan: Plan) -> None:
     """TMA can reach `a` and `b`."""
-    partials = out.new_empty(plan.partial_sums, dtype=torch.float32) if plan.split else None
-    for kernel, blocks, threads, problem, cluster, shared in _launches(
+    partials = new_matrix(out, 1, plan.partial_sums, torch.float32) if plan.split else None
+    for start in _launches(
         plan,
         a.get_device(),
         (a.data_ptr(), a.dtype, a.shape, a.stride()),
@@ -78,7 +71,7 @@ def launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, plan: Plan) -> N
         (out.data_ptr(), out.dtype, out.shape, out.stride()),
         0 if partials is None else partials.data_ptr(),
     ):
-        kernel.launch(blocks, threads, problem, cluster=cluster, shared=shared, early=True)
+        start()
 
 
 def clusters_at_once(device: int, size: int, shared: int) -> int:
@@ -98,7 +91,7 @@ def _threads(tile: Tile) -> int:
 
 
 @functools.lru_cache(maxsize=4096)  # a model's loop sees the same addresses again and again
-def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, partials: int) -> list[_Launch]:
+def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, partials: int) -> list[Callable[[], None]]:
     tile = plan.tile
     address, dtype, (m, n), (row_stride, col_stride) = out
     b = (b[0], b[1], b[2][::-1], b[3][::-1])  # from here on, K is each operand's second dimension
@@ -118,10 +111,11 @@ def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, par
         )
     problem, cluster = Arguments(_Problem.from_buffer_copy(packed)), tile.cluster_m * tile.cluster_n
     shared = tile.shared_bytes(WGMMA_STAGING * tile.m)
-    launches = [_Launch(main, plan.workers * cluster, _threads(tile), problem, cluster if cluster > 1 else 0, shared)]
+    blocks, together = plan.workers * cluster, cluster if cluster > 1 else 0
+    launches = [main.bound(blocks, _threads(tile), problem, cluster=together, shared=shared, early=True)]
     if plan.split:
         blocks = plan.split * cluster * tile.m * tile.n // (4 * _FIX_UP_THREADS)
-        launches.append(_Launch(_kernel(form, "matmul_fix_up", device), blocks, _FIX_UP_THREADS, problem))
+        launches.append(_kernel(form, "matmul_fix_up", device).bound(blocks, _FIX_UP_THREADS, problem, early=True))
     return launches
 
 
@@ -129,7 +123,8 @@ def _is_read_once(matrix: _Matrix, readers: int, plan: Plan, device: int) -> boo
     """Whether all who read an operand do so at the same time, and it is too large to be worth keeping in L2."""
     _, dtype, (size, k), _ = matrix
     at_once = readers == 1 or plan.tiles_m * plan.tiles_n <= plan.workers
-    return at_once and 4 * size * k * dtype.itemsize >= torch.cuda.get_device_properties(device).L2_cache_size
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return at_once and not is_worth_keeping(size * k * dtype.itemsize, l2_bytes)
 
 
 def _operand_maps(matrix: _Matrix, extent: int, sharers: int) -> bytes:

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     barrier_expect(barrier, TILE_BYTES);
     for (int c = 0; c < COLS; c += BOX) {
       u32 to = shared_address(tile + c * ROWS * BYTES);
-      load_box(to, x, col + c, corner.matrix * shape.rows + row, barrier, cache_policy(false));
+      load_box(to, x, col + c, corner.matrix * shape.rows + row, barrier);
     }
   }
   __syncthreads();
