@@ -3,6 +3,7 @@
 import collections
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,6 +154,14 @@ def test_the_selector_follows_the_waves_of_the_gpu_that_it_is_given(hopper):
     small = GPUS[90]._replace(sms=4)
     options = menus.triton_options(menus.Family.STRIDED, small, 2)
     assert not select(256, 512, 65536, small, options, Splitting.IF_FASTER).split
+
+
+def test_only_a_launch_that_fills_a_good_part_of_the_gpu_leaves_gaps(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=132))
+    tile = Tile(64, 128, 64, 4, 8, 1, 2)
+    gaps = {n: wgmma._leaves_gaps(lay_out(16, n, 4096, tile, 66), 0) for n in (8192, 11008, 14336, 16384)}
+    assert gaps == {8192: False, 11008: True, 14336: True, 16384: False}
+    assert not wgmma._leaves_gaps(lay_out(16, 4096, 4096, tile, 66, sharers=48), 0)  # its fix-up comes next
 
 
 def test_too_little_shared_memory_is_refused_with_both_numbers():

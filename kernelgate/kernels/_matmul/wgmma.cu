@@ -31,7 +31,7 @@ struct Problem {
   int m, n, steps;
   int tiles_m, tiles_n, group;  // a "tile" in the schedule is a whole cluster's
   int whole, split, sharers;    // as in plan.py
-  int paired, a_once, b_once;
+  int paired, a_once, b_once, admits;
   char* elements;
   float4* partials;
   long long row_stride, col_stride;
@@ -334,7 +334,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul_wgmma(const __gr
   if (CLUSTER > 1) cluster_wait();
   else __syncthreads();
   await_earlier_kernels();
-  admit_later_kernels();
+  if (p.admits) admit_later_kernels();
 
   if (warp >= WARPS) {
     if constexpr (CROWDED) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

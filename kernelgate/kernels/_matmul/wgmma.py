@@ -24,7 +24,7 @@ _TYPES = {
     torch.float8_e5m2: "e5m2",
 }
 _SWIZZLE_128B, _PROMOTE_128B = 3, 2
-_PROBLEM = struct.Struct("12i2Q2q48x256s256s128s")
+_PROBLEM = struct.Struct("13i2Q2q40x256s256s128s")
 _Problem = ctypes.c_char * _PROBLEM.size
 _FIX_UP_THREADS = 128  # each has four sums
 
@@ -100,10 +100,11 @@ def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, par
     paired = by_rows and not (address % (2 * dtype.itemsize) or n % 2 or row_stride % 2)
     form = Form(tile, a[1], b[1], dtype, a[3][1] != 1, b[3][1] != 1, staged, plan.split > 0)
     main = _kernel(form, "matmul_wgmma", device)
+    once = _is_read_once(a, plan.tiles_n, plan, device), _is_read_once(b, plan.tiles_m, plan, device)
     with main.current():
         packed = _PROBLEM.pack(
             *(m, n, plan.steps, plan.tiles_m, plan.tiles_n, plan.group, plan.whole, plan.split, plan.sharers),
-            *(paired, _is_read_once(a, plan.tiles_n, plan, device), _is_read_once(b, plan.tiles_m, plan, device)),
+            *(paired, *once, not (any(once) and _leaves_gaps(plan, device))),
             *(address, partials, row_stride, col_stride),
             _operand_maps(a, tile.m, tile.cluster_n),
             _operand_maps(b, tile.n, tile.cluster_m),
@@ -125,6 +126,15 @@ def _is_read_once(matrix: _Matrix, readers: int, plan: Plan, device: int) -> boo
     at_once = readers == 1 or plan.tiles_m * plan.tiles_n <= plan.workers
     l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     return at_once and not is_worth_keeping(size * k * dtype.itemsize, l2_bytes)
+
+
+def _leaves_gaps(plan: Plan, device: int) -> bool:
+    """Whether the idle SMs would hold a part of a second such kernel, if that were let in early.
+
+    It would then lie unevenly on the GPU, which slows a kernel that is bound by memory.
+    """
+    blocks = plan.workers * plan.tile.cluster_m * plan.tile.cluster_n
+    return not plan.split and 0.5 < blocks / torch.cuda.get_device_properties(device).multi_processor_count < 0.9
 
 
 def _operand_maps(matrix: _Matrix, extent: int, sharers: int) -> bytes:
