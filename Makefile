@@ -36,9 +36,10 @@ NOT_SMALL := billion large compile graph read_in_place baseline cudnn flash effi
 SMALL := $(NOT_SMALL:%=not % and) test
 # FlexAttention's kernels are torch's, but our masks read memory inside them.
 SMALL_memcheck := $(SMALL) or flex and not billion and not cuda_graph and not own_cases
-# Training runs a cuBLAS kernel that crashes racecheck when it is left out by name. It also loses track of a
-# launch now and then when several threads launch at once.
-SMALL_racecheck := $(SMALL) and not training and not several_threads
+# Training runs a cuBLAS kernel that crashes racecheck when it is left out by name. It has also lost track of a
+# launch when several threads launched at once.
+WITHOUT_racecheck := and not training and not several_threads
+SMALL_racecheck := $(SMALL) $(WITHOUT_racecheck)
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
 # in code that Triton generates: see docs/performance.md.
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
@@ -56,7 +57,7 @@ sanitize/%: $(DEV)/.ready
 
 # With the cache, which a capture needs.
 sanitize-rest/%: $(DEV)/.ready
-	$(SANITIZE) -k 'not ($(SMALL_memcheck))' $(ARGS)
+	$(SANITIZE) -k 'not ($(or $(SMALL_$(TOOL)),$(SMALL))) $(WITHOUT_$(TOOL))' $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py
