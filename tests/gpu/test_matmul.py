@@ -151,13 +151,13 @@ def test_a_launch_that_lets_none_start_early_is_seen_by_the_next():
     [option] = menus.wgmma_options(0, 2, [(64, 64, 1, 1)])
     size = 64 * (option.workers * 2 // 3)
     x, w = operands(16, size, size)
-    w, plan = w / size**0.5, lay_out(16, size, size, option.tile, option.workers)
+    scaled, plan = w / 64, lay_out(16, size, size, option.tile, option.workers)
     assert wgmma._is_read_once((0, w.dtype, w.T.shape, ()), plan.tiles_m, plan, 0) and wgmma._leaves_gaps(plan, 0)
     chain = [x, *(torch.full_like(x, torch.nan) for _ in range(4))]
     for a, out in itertools.pairwise(chain):
-        wgmma.launch(a, w, out, plan)
+        wgmma.launch(a, scaled, out, plan)
     for a, out in itertools.pairwise(chain):
-        assert_product(out, a, w)
+        assert_product(out * 64, a, w)
 
 
 @pytest.mark.parametrize("variant", ["stream_k", "wgmma"])
