@@ -7,7 +7,7 @@ PYTEST := $(DEV)/bin/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore
 # The tests start thousands of processes. Bytecode is made once, and only for what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint test-gpu sanitize sanitize-rest bench clean
+.PHONY: run test test-all lint test-gpu sanitize sanitize-rest sanitize-threads bench clean
 
 # ARGS go to `kernelgate check`, as in: make run ARGS=--offline
 run: $(RUN)/.ready
@@ -36,8 +36,7 @@ NOT_SMALL := billion large compile graph read_in_place baseline cudnn flash effi
 SMALL := $(NOT_SMALL:%=not % and) test
 # FlexAttention's kernels are torch's, but our masks read memory inside them.
 SMALL_memcheck := $(SMALL) or flex and not billion and not cuda_graph and not own_cases
-# Training runs a cuBLAS kernel that crashes racecheck when it is left out by name. It has also lost track of a
-# launch when several threads launched at once.
+# Training runs a cuBLAS kernel that crashes racecheck when it is left out by name. Threads have a target of their own.
 WITHOUT_racecheck := and not training and not several_threads
 SMALL_racecheck := $(SMALL) $(WITHOUT_racecheck)
 # racecheck would spend minutes in the references' kernels. None of ours has a mangled name. The last is a false alarm
@@ -45,11 +44,12 @@ SMALL_racecheck := $(SMALL) $(WITHOUT_racecheck)
 ONLY_racecheck := $(foreach part,_Z xmma cutlass nvjet matmul_specialized,--kernel-name-exclude kns=$(part))
 # Under the tool, with host backtraces on, finished tests' tensors have stayed allocated.
 SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors no --show-backtrace device \
-    --error-exitcode 1 $(DEV)/bin/pytest tests/gpu/test_$*.py
+    --error-exitcode 1 $(TOOL_ARGS) $(DEV)/bin/pytest tests/gpu/test_$*.py
 
 # Each op has its own process, so use `make -j`. Under one tool, pytest's workers mostly wait for each other.
 sanitize: $(OPS:%=sanitize/%)
 sanitize-rest: $(OPS:%=sanitize-rest/%)
+sanitize-threads: sanitize-threads/packed sanitize-threads/sum sanitize-threads/topk
 
 # Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
 sanitize/%: $(DEV)/.ready
@@ -58,6 +58,12 @@ sanitize/%: $(DEV)/.ready
 # With the cache, which a capture needs.
 sanitize-rest/%: $(DEV)/.ready
 	$(SANITIZE) -k 'not ($(or $(SMALL_$(TOOL)),$(SMALL))) $(WITHOUT_$(TOOL))' $(ARGS)
+
+# racecheck can lose track of a launch when several threads launch at once, so here they take turns.
+sanitize-threads/%: TOOL := racecheck
+sanitize-threads/%: TOOL_ARGS := --force-blocking-launches
+sanitize-threads/%: $(DEV)/.ready
+	$(SANITIZE) -k several_threads $(ARGS)
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python benchmarks/lookup.py
