@@ -7,6 +7,8 @@ import json
 import mmap
 import random
 import struct
+import sys
+import time
 import zlib
 
 import pytest
@@ -206,7 +208,6 @@ def test_a_feed_within_every_count_may_still_take_too_long(tmp_path, upstream, m
     assert "limit of 0.1 CPU seconds" in watcher.errors["s"]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_question_that_takes_too_much_memory_leaves_no_wrong_answer(tmp_path, monkeypatch):
     names = "".join(f"name{number} = 1\n" for number in range(500))
     files = {f"m{at}.py": f"from m{at + 1} import *\n{names.replace('name', f'n{at}_')}" for at in range(10)}
@@ -224,6 +225,38 @@ def test_memory_is_really_watched(monkeypatch):
     fresh = mmap.MAP_PRIVATE | mmap.MAP_POPULATE  # malloc might hand back pages that earlier tests left resident
     with pytest.raises(effort.OverLimit, match="32 MiB of memory"):
         effort.bounded(lambda: [mmap.mmap(-1, 64 << 20, flags=fresh), any(False for _ in itertools.count())], 5)
+
+
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(10_000))
+
+
+def test_a_stop_that_lands_in_a_finaliser_is_silent_and_comes_again(monkeypatch):
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", reported.append)
+
+    def work():
+        type("Slow", (), {"__del__": lambda _: spin(30)})()
+        spin(30)
+
+    with pytest.raises(effort.OverLimit, match="CPU seconds"):
+        effort.bounded(work, 0.01)
+    assert reported == [] and sys.unraisablehook == reported.append
+
+
+def test_a_finalisers_own_error_is_reported_to_its_end(monkeypatch):
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: [spin(0.4), reported.append(dropped.exc_type)])
+
+    def work():
+        type("Broken", (), {"__del__": lambda _: 1 / 0})()
+        spin(30)
+
+    with pytest.raises(effort.OverLimit, match="CPU seconds"):
+        effort.bounded(work, 0.2)
+    assert reported == [ZeroDivisionError]
 
 
 def test_a_long_parse_waits_for_the_replies_on_their_way(tmp_path, upstream, monkeypatch):

@@ -2,10 +2,13 @@
 
 import mmap
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,19 +30,26 @@ def bounded(work: Callable[[], T], seconds: float) -> T:
     if threading.current_thread() is not threading.main_thread():
         return work()
     began, held, watching, why = time.thread_time(), _resident(), True, ""
+    report = sys.unraisablehook
 
-    def check(*_: object) -> None:
+    def unraisable(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops a stop that lands in a finaliser, and would print it. The next tick stops the work."""
+        if not isinstance(dropped.exc_value, _Stop):
+            report(dropped)
+
+    def check(_: int, frame: FrameType | None) -> None:
         nonlocal why
         if time.thread_time() - began > seconds:
             why = f"takes more than the limit of {seconds:g} CPU seconds to read"
         elif _resident() - held > MAX_MEMORY_BYTES:
             why = f"takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory to read"
-        if watching and why:
+        if watching and why and all(at.f_code is not unraisable.__code__ for at, _ in traceback.walk_stack(frame)):
             raise _Stop
 
     signal.signal(signal.SIGVTALRM, check)  # it stays afterwards, since by default a late tick would end the process
     try:
         try:
+            sys.unraisablehook = unraisable
             signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
             return work()
         finally:
@@ -51,6 +61,7 @@ def bounded(work: Callable[[], T], seconds: float) -> T:
             raise
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        sys.unraisablehook = report
     raise OverLimit(why)  # outside the handlers, whose tracebacks hold all that the work had built
 
 
