@@ -49,7 +49,7 @@ SANITIZE = compute-sanitizer --tool $(TOOL) $(ONLY_$(TOOL)) --report-api-errors 
 # Each op has its own process, so use `make -j`. Under one tool, pytest's workers mostly wait for each other.
 sanitize: $(OPS:%=sanitize/%)
 sanitize-rest: $(OPS:%=sanitize-rest/%)
-sanitize-threads: sanitize-threads/packed sanitize-threads/sum sanitize-threads/topk
+sanitize-threads: $(addprefix sanitize-threads/,$(filter packed sum topk,$(OPS)))
 
 # Without torch's cache, each tensor is an allocation of its own, so an overrun can't land in a neighbour unseen.
 sanitize/%: $(DEV)/.ready
