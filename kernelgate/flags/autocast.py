@@ -44,6 +44,10 @@ def covers(op: KnownOp, plan: str, bucket: str, device: object) -> bool:
     return dtype in known and set(casts) <= set(known[dtype])
 
 
+def has_casts(plan: str) -> bool:
+    return len(plan.split()) > 2
+
+
 def off(torch: Any, plan: str) -> Any:
     return torch.autocast(plan.split()[0], enabled=False)
 

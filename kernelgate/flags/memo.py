@@ -27,7 +27,9 @@ _ARGUMENT = (
 )
 _REAL_DTYPE, _ANY_DTYPE = "{0}.dtype", "(__dtype, {0}.is_conj()) if (__dtype := {0}.dtype).is_complex else __dtype"
 # A call in a trace has no key. The first three are quick, and every tracer of real tensors sets one of them.
-_UNTRACED = "__no_key() if (__jit_tracing() or __dispatch_modes() or __function_modes()) and __is_tracing() else "
+_UNTRACED = (
+    "__no_key() if ((__modes := __dispatch_modes()) or __jit_tracing() or __function_modes()) and __is_tracing() else "
+)
 
 
 def key_maker(torch: Any, function: Callable[..., Any], *, for_complex: bool) -> Callable[..., Key]:
@@ -92,7 +94,7 @@ def key_maker(torch: Any, function: Callable[..., Any], *, for_complex: bool) ->
         for p in inspect.signature(function).parameters.values()
     ]
     dtype = _ANY_DTYPE if for_complex else _REAL_DTYPE
-    modes = ["__autocasting() and __autocast_dtypes()", "__forward_ad._current_level"]
+    modes = ["__modes", "__autocasting() and __autocast_dtypes()", "__forward_ad._current_level"]
     parts = [*modes, *(_argument(p.name, dtype) for p in parameters)]
     signature = str(inspect.Signature(parameters))[1:-1]
     make: Callable[..., Key] = eval(f"lambda {signature}: {_UNTRACED}({', '.join(parts)})", names)

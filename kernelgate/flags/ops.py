@@ -34,6 +34,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_REMEMBERED = (KeyError, *memo.NO_KEY)
+_SERVING = "serving"  # its answers are kept apart, since a prepared baseline can't be told from a variant
 _serials = itertools.count()
 
 
@@ -50,6 +51,9 @@ class Op(Generic[P, R]):
         self.baseline, self.spec = baseline, spec
         self.variants: dict[str, Variant] = {}
         self.memo: dict[memo.Key, Callable[..., R]] = {}
+        # By variant, or for the baseline: takes a call's arguments, and gives a quicker function for all calls with its
+        # key, or None. That function must keep no tensor, and run the code that a check of the variant runs.
+        self.preparers: dict[str, Callable[..., Callable[..., R] | None]] = {}
         self.stopped: dict[str, Handover] = {}  # the variants that KERNELGATE_VERIFY has found wrong in this process
         self._key: Callable[..., memo.Key] = _no_key_yet
         self._keys: dict[bool, Callable[..., memo.Key]] = {}  # by whether they are for complex tensors
@@ -141,9 +145,9 @@ class Op(Generic[P, R]):
     def serving(self, /, *args: P.args, **kwargs: P.kwargs) -> Callable[P, R] | None:
         """What would run this eager call, or None for the baseline. A recording counts the call then."""
         try:
-            function = self.memo[self._key(*args, **kwargs)]
+            function = self.memo[_SERVING, self._key(*args, **kwargs)]
         except _NOT_REMEMBERED:
-            function = self._remember(args, kwargs)
+            function = self._remember(args, kwargs, serving=True)
         if count := getattr(function, "count_call", None):
             count()
             return None
@@ -159,6 +163,13 @@ class Op(Generic[P, R]):
 
     def function(self, name: str) -> Callable[..., R]:
         return self.baseline if name == BASELINE else self.variants[name].call
+
+    def prepared(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., R]:
+        """`function(name)`, for calls like this one alone: what their shapes and strides settle is worked out now."""
+        prepare, torch = self.preparers.get(name), tracing.loaded_torch()
+        if prepare is None or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see each operation
+            return self.function(name)
+        return prepare(*args, **kwargs) or self.function(name)
 
     def bucket(self, /, *args: Any, **kwargs: Any) -> str:
         """The name of this call's bucket, as it stands in the op's flag."""
@@ -204,12 +215,15 @@ class Op(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<kernelgate op {self.name}>"
 
-    def _remember(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., R]:
+    def _remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, serving: bool = False) -> Callable[..., R]:
         remembered = self.memo  # taken first: if the flags change meanwhile, the choice goes to a discarded memo
         name, plan = choice.choose(self, args, kwargs)
         function = self.function(name)
         if (torch := tracing.loaded_torch()) is None or tracing.is_tracing():
             return self.baseline if name in self.stopped else function
+        if not (autocast.has_casts(plan) or (serving and name == BASELINE)):
+            with autocast.off(torch, plan) if plan else contextlib.nullcontext():
+                function = self.prepared(name, args, kwargs)
         if name != BASELINE and lookup.is_first_order(self, name):
             function = second_order.refusing(torch, function, self.name, name, args, kwargs)
         if plan:
@@ -230,7 +244,7 @@ class Op(Generic[P, R]):
             self._is_compiling = tracing.dynamo_test()
         self._key = key = self._keys[for_complex]
         with contextlib.suppress(*memo.NO_KEY):  # such a call is chosen for afresh each time
-            remembered[key(*args, **kwargs)] = function
+            remembered[(_SERVING, key(*args, **kwargs)) if serving else key(*args, **kwargs)] = function
         return function
 
 

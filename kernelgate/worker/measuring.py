@@ -55,12 +55,13 @@ def time(context: Context, task: TimeTask) -> Answer:
     call = Call.make(op, case, device).copy()
     if task["public"] and (chosen := call.run(op.chosen)) != task["variant"]:
         raise ValueError(f"with the new flags, {op.name} chose {chosen} and not {task['variant']}")
-    sides = op.function(task["rival"]), op if task["public"] else op.function(task["variant"])
-    a, b = (timing.workload(op, function, call) for function in sides)
     counts = (("flops", op.spec.flops), ("bytes", op.spec.bytes))
     work = {} if isinstance(case, str) else {name: count(**case) for name, count in counts if count}
     restore = timing.restorer(op, call)
     with context.blame():
+        rival = op.prepared(task["rival"], call.args, call.kwargs)
+        challenger = op if task["public"] else op.prepared(task["variant"], call.args, call.kwargs)
+        a, b = (timing.workload(op, function, call) for function in (rival, challenger))
         return {"details": timing.compare(a, b, device, context.monitor, restore) | work}
 
 
@@ -107,6 +108,7 @@ def _op_sampler(context: Context, name: str, variant: str, label: str, seed: int
     torch.cuda.empty_cache()  # the other stack's process needs room for the same case
     torch.manual_seed(seed)  # the time of some ops depends on their data
     call = Call.make(op, catalogue.case(op, label), device).copy()
-    work, restore = timing.workload(op, op.function(variant), call), timing.restorer(op, call)
+    restore = timing.restorer(op, call)
     with context.blame():
+        work = timing.workload(op, op.prepared(variant, call.args, call.kwargs), call)
         return timing.sampler(work, device, restore)

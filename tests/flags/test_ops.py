@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.utils.flop_counter
 from helpers import write_flags
 
 import kernelgate
@@ -38,6 +39,20 @@ def ran(op, *args, **kwargs):
 
 def test_an_op_looks_like_its_function(mark):
     assert (mark.__name__, mark.__doc__, mark.name.rpartition(".")[2]) == ("mark", "The baseline.", "mark")
+
+
+def test_a_call_is_prepared_once_for_its_key_and_never_under_a_dispatch_mode(mark):
+    shapes = []
+    mark.preparers["two"] = lambda x, step=0: shapes.append(len(x)) or (None if len(x) == 34 else lambda x: x + 20)
+    assert [int(mark(x)[0, 0]) for x in (X, X + 1, X[:40], X[:34], X[:34])] == [20, 21, 20, 2, 2]
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert mark(X)[0, 0] == 2
+    assert (mark(X)[0, 0], mark.serving(X)(X)[0, 0], shapes) == (20, 20, [60, 40, 34, 60])
+
+
+def test_a_prepared_baseline_is_no_variant(mark):
+    mark.preparers["baseline"] = lambda x, step=0: lambda x: x - 1
+    assert [(mark(X[:2])[0, 0], mark.serving(X[:2])) for _ in range(2)] == [(-1, None)] * 2
 
 
 def test_the_winner_runs_however_the_call_is_written(mark):
