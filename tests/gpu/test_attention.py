@@ -66,7 +66,7 @@ def test_documents_combine_with_the_other_masks(variant, kind):
 
 @pytest.mark.parametrize("width", [8, 80, 128, 256])
 def test_the_banded_kernel_takes_any_width(width):
-    q, k, v = draw(300, 300, width=width, device="cuda", dtype=torch.bfloat16, requires_grad=width <= 128)
+    q, k, v = draw(300, 300, width=width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     assert_attends(forced("banded"), q, k, v, causal=True, window=200)
     assert_attends(forced("banded"), q, k, v, documents=ids_of("ordered", 2, 300, "cuda"))
 

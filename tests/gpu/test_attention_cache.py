@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attending import CACHES, assert_attends, static_cache
+from attending import CACHES, assert_attends, padded_cache, static_cache
 
 import kernelgate
 from kernelgate.kernels import attention
@@ -24,6 +24,22 @@ def test_each_mask_gives_the_definitions_output(variant, width):
         qkv, mask = static_cache(queries, keys, lengths, masked, heads=6, width=width, **BF16)
         assert attention.chosen(*qkv, **mask) == variant
         assert_attends(attention, *qkv, causal=causal, window=window, **mask)
+
+
+@pytest.mark.parametrize("keys", [60, 3000])  # one split, and many
+def test_a_prepared_call_follows_new_tensors_and_their_alignment(variant, keys):
+    for offset in (0, 0, 1, 1, 0):
+        qkv, mask = padded_cache(keys, width=128, **BF16)
+        qkv = [torch.cat([x.new_zeros(offset), x.flatten()])[offset:].view(x.shape) for x in qkv]
+        assert_attends(attention, *qkv, **mask)
+
+
+def test_a_prepared_baseline_takes_any_stride_in_a_dimension_of_one():
+    with kernelgate.override({"attention": "baseline"}):
+        for _ in range(2):
+            (q, k, v), _ = static_cache(1, 300, None, False, batch=1, **BF16)
+            assert_attends(attention, q, k, v, causal=True)
+            assert_attends(attention, q.as_strided(q.shape, (3, 64, 1, 1)), k, v, causal=True)
 
 
 def test_a_graph_follows_the_lengths(variant):

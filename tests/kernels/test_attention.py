@@ -38,6 +38,21 @@ def test_a_dense_mask_is_made_only_where_one_is_needed(monkeypatch):
     assert_attends(attention, *draw(9, 7), causal=True)
 
 
+def test_a_repeated_ordinary_call_goes_straight_to_torch(monkeypatch):
+    calls = [(draw(1, 9, dtype=torch.bfloat16), {"causal": True}), (draw(7, 7, groups=4), {"causal": True, "scale": 2})]
+    for qkv, mask in calls:
+        attention(*qkv, **mask)
+    monkeypatch.setattr(masks, "Call", None)
+    for qkv, mask in calls:
+        assert_attends(attention, *map(torch.randn_like, qkv), **mask)
+
+
+def test_a_prepared_call_keeps_no_value_of_a_tensor():
+    qkv = draw(5, 5, groups=4)
+    for scale in (0.5, 2.0):
+        assert_attends(attention, *qkv, scale=torch.tensor(scale))
+
+
 def test_under_autocast_the_types_may_differ():
     q, k, v = draw(5, 5)
     with torch.autocast("cpu", torch.bfloat16):
@@ -140,6 +155,15 @@ def test_the_banded_kernels_compile_with_tma_and_fit_shared_memory(
         assert kernel.metadata.shared <= limit
 
 
+@pytest.mark.slow
+def test_the_widest_backward_pass_fits_hopper(compile_for, monkeypatch):
+    kernels, (q, k, v) = compile_for(90), draw(9, 9, width=256, dtype=torch.bfloat16, requires_grad=True)
+    monkeypatch.setattr(tiles, "shared_limit", lambda device: 232448)
+    banded.attend(masks.Call(q, k, v, documents=ids_of("ordered", 2, 9))).backward(q)
+    assert max(kernel.metadata.shared for kernel in kernels.values()) <= banded._WIDE_BACKWARD_BYTES
+    assert kernels["key_gradients"].metadata.num_warps == 8
+
+
 def test_the_block_lists_compile_for_a_gpu_without_tma(compile_for):
     kernels = compile_for(80)
     flex.build_mask(torch.device("cpu"), ids_of("ordered", 2, 9), 2, 9, 9, -9, 0, 128)
@@ -191,3 +215,6 @@ def test_a_models_calls_fall_in_buckets_that_have_cases():
         assert bucket(batch=1, queries=8192, heads="32/8x128", transposed=True, grad=True, **mask) in covered
         assert bucket(batch=16, queries=1000, heads="12/12x64", **mask) in covered
         assert bucket(batch=64, queries=1, heads="32/32x128", **mask) not in covered
+        assert bucket(batch=4, queries=2048, heads="4/1x256", grad=True, **mask) in covered
+    assert bucket(batch=1, queries=4096, heads="16/8x256", window=1024) in covered
+    assert bucket(batch=1, queries=512, heads="32/8x128", transposed=True) in covered

@@ -6,7 +6,7 @@ from attending import CACHES, assert_attends, ids_of, static_cache
 from helpers import ROOT, SUPPORT
 
 from kernelgate.kernels import attention
-from kernelgate.kernels._attention import cache, decoding, masks
+from kernelgate.kernels._attention import cache, masks, splitting
 from kernelgate.trials.calls import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
@@ -45,17 +45,22 @@ def test_it_compiles_as_one_graph_for_every_size():
 def test_the_decoding_kernels_in_the_interpreter(project):
     program = """
         import torch
-        from attending import CACHES, assert_attends, static_cache
-        from kernelgate.kernels._attention import cache, decoding, masks
+        from attending import CACHES, assert_attends, padded_cache, static_cache
+        from kernelgate.kernels._attention import cache, masks, splitting
 
         torch._C._set_deterministic_algorithms(True)  # which fills new tensors with NaN
-        decoding.processors = lambda device: 2
+        splitting.hardware = lambda device: (4, False)
 
         for queries, keys, lengths, masked, causal, window in CACHES:
             (q, k, v), mask = static_cache(queries, keys, lengths, masked, heads=6, width=24, dtype=torch.half)
             qkv = q.transpose(1, 2).contiguous().transpose(1, 2), k.mT.contiguous().mT, torch.cat([v, v], 3)[..., 24:]
             decode = lambda *qkv, **mask: cache.decode(masks.Call(*qkv, **mask))
             assert_attends(decode, *qkv, causal=causal, window=window, **mask)
+
+        for sms in (1, 3):  # one split, and two
+            splitting.hardware = lambda device: (sms, False)
+            qkv, mask = padded_cache(1200, width=16, dtype=torch.half)
+            assert_attends(cache.prepare(masks.Call(*qkv, **mask)), *qkv, **mask)
         print("right")
     """
     assert project.python(program, TRITON_INTERPRET="1", PYTHONPATH=f"{ROOT}:{SUPPORT}").stdout == "right\n"
@@ -64,12 +69,23 @@ def test_the_decoding_kernels_in_the_interpreter(project):
 @pytest.mark.parametrize(("capability", "queries", "width"), [(90, 1, 128), (90, 32, 256), (120, 32, 256)])
 def test_they_compile_with_pipelined_loads_and_fit_shared_memory(compile_for, monkeypatch, capability, queries, width):
     kernels = compile_for(capability)
-    monkeypatch.setattr(decoding, "processors", lambda device: 132)
-    qkv, mask = static_cache(queries, 64, [64, 9], True, width=width, dtype=torch.bfloat16)
+    monkeypatch.setattr(splitting, "hardware", lambda device: (132, True))
+    qkv, mask = static_cache(queries, 128, [64, 9], True, width=width, dtype=torch.bfloat16)
     cache.decode(masks.Call(*qkv, **mask))
     split = kernels["attend_split"]
     assert "cp.async.cg" in split.asm["ptx"] and "mma" in split.asm["ptx"] and "join_splits" in kernels
     assert split.metadata.shared <= {90: 232448, 120: 101376}[capability]
+    for kernel in kernels.values():
+        assert kernel.metadata.launch_pdl
+        assert kernel.asm["ptx"].index("griddepcontrol.wait") < kernel.asm["ptx"].index("ld.global")
+
+
+@pytest.mark.parametrize(("planes", "tiles", "splits"), [(8, 9, 9), (8, 512, 49), (256, 64, 6), (4096, 64, 1)])
+def test_the_splits_fill_whole_waves_of_blocks(monkeypatch, planes, tiles, splits):
+    monkeypatch.setattr(
+        splitting, "TUNING", splitting.Tuning(blocks_per_sm=3, wave_tiles=10, most_waves=4, most_splits=64)
+    )
+    assert splitting.count_splits(planes, tiles, 132) == splits
 
 
 @pytest.mark.parametrize("lengths", ["int64[2]", "int8[]", "int32[2]:strides0"])

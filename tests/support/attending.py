@@ -72,6 +72,14 @@ def static_cache(queries, keys, lengths, masked, **options):
     return (q, k, v), mask
 
 
+def padded_cache(keys, **options):
+    """Four sequences, whose masks leave a middle part, nothing, both ends, and the last key."""
+    q, k, v = draw(1, keys, batch=4, groups=1, **options)
+    seen = torch.zeros(4, keys, dtype=torch.bool, device=q.device)
+    seen[0, 37:-5] = seen[2, :3] = seen[2, -70:] = seen[3, -1] = True
+    return (q, *(x.masked_fill(~seen[:, None, :, None], torch.nan) for x in (k, v))), {"key_mask": seen}
+
+
 # Queries, keys, lengths, whether there is a key mask, causal, window.
 CACHES = [
     (1, 700, [700, 301], False, True, None),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kernelgate
 from kernelgate.kernels._attention import banded, cache, cases, flex, masks, sdpa
-from kernelgate.kernels._launch import autocasting
+from kernelgate.kernels._launch import autocasting, is_plain
 
 __all__ = ["attention"]
 
@@ -70,6 +70,27 @@ def _register(
     attention.variant(name, requires=requires, accepts=accepts)(function)
 
 
+def _preparing(
+    prepare: Callable[[masks.Call], Callable[..., Tensor] | None],
+) -> Callable[..., Callable[..., Tensor] | None]:
+    """Only for a valid call of plain tensors and Python's own numbers, since a memo's key holds no tensor's value."""
+
+    def preparer(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:
+        try:
+            call = masks.Call(*args, **kwargs)
+        except TypeError:
+            return None
+        tensors = call.q, call.k, call.v, call.documents, call.lengths, call.key_mask
+        is_settled = (
+            len(args) <= 3
+            and all(x is None or is_plain(x) for x in tensors)
+            and all(x is None or type(x) in (bool, int, float) for x in (call.causal, call.window, call.scale))
+        )
+        return prepare(call) if is_settled and masks.problem(call) is None else None
+
+    return preparer
+
+
 def _fusable(call: masks.Call) -> bool:
     q, k, v = call.q, call.k, call.v
     return (
@@ -96,3 +117,5 @@ _register("flex_tma", lambda call: flex.attend(call, "flex_tma"), flex.tma_fits,
 _register("flex_flash", lambda call: flex.attend(call, "flex_flash"), flex.fits, [*_FLEX, "flex.flash_backend"])
 _register("banded", banded.attend, banded.fits, ["triton.tma"])
 _register("split_keys", cache.decode, cache.fits, ["triton.kernel"], for_cache=True)
+attention.preparers["baseline"] = _preparing(sdpa.prepare)
+attention.preparers["split_keys"] = _preparing(cache.prepare)

@@ -10,6 +10,7 @@ from kernelgate.kernels._launch import on_device
 
 # The tiles are square, so both kernels can use the same spans and descriptors.
 CONFIGS = (Config(64, 64, 4, 3), Config(64, 64, 4, 2))
+_WIDEST_FOR_ONE_WARPGROUP = 128  # whose registers hold a tile each of the keys' and the values' gradients
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -124,4 +125,6 @@ def launch(
         rest = rows, ids, spans, 1 if ids is None else len(ids), heads, heads // groups, queries, keys, low, high, scale
         options = {"SIZE": size, "num_warps": warps, "num_stages": stages}
         query_gradients[(query_blocks,)](*inputs, *tiles.describe(size, out, d_q), log_sums, *rest, **options)
+        if tiles.padded_width(q) > _WIDEST_FOR_ONE_WARPGROUP:
+            options["num_warps"] = 2 * warps
         key_gradients[(key_blocks,)](*inputs, *tiles.describe(size, d_k, d_v), *rest, **options)

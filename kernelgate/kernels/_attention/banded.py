@@ -5,15 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelgate.flags.tracing import constant_when_compiled
 from kernelgate.kernels._attention import masks
 from kernelgate.kernels._attention.layout import packed
 from kernelgate.kernels._launch import are_plain_gradients, is_traced, traceable
 
-_WIDEST_WITH_GRADIENTS = 128  # a block's registers hold two tiles of them
+_NARROW = 128
+_WIDE_BACKWARD_BYTES = 208 * 1024  # of shared memory, for the backward pass of any wider heads
 
 
 def fits(call: masks.Call) -> bool:
-    return call.q.shape[3] <= _WIDEST_WITH_GRADIENTS or not call.training()
+    return call.q.shape[3] <= _NARROW or not call.training() or _has_room(call.q.device)
+
+
+@constant_when_compiled
+def _has_room(device: torch.device) -> bool:
+    properties: Any = torch.cuda.get_device_properties(device)
+    return bool(properties.shared_memory_per_block_optin >= _WIDE_BACKWARD_BYTES)
 
 
 def attend(call: masks.Call) -> Tensor:

@@ -1,5 +1,7 @@
 """Attention on a static cache, as `lengths` and `key_mask` describe it: the baseline, and the variant for decoding."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -49,6 +51,16 @@ def decode(call: masks.Call) -> Tensor:
     return _decode(call.q, call.k, call.v, call.lengths, call.key_mask, *_reach(call), call.scale)
 
 
+def prepare(call: masks.Call) -> Callable[..., Tensor] | None:
+    """`decode`, with its launches worked out once."""
+    from kernelgate.kernels._attention.splitting import Plan
+
+    q, k, v = call.q, call.k, call.v
+    if any(x.stride(3) != 1 for x in (q, k, v)):
+        return None
+    return Plan(q, k, v, call.lengths, call.key_mask, *_reach(call), call.scale or q.shape[3] ** -0.5).run
+
+
 def _reach(call: masks.Call) -> tuple[int, int]:
     """How far after its own position a query sees, and how far before."""
     most = call.q.shape[2] + call.k.shape[2]
@@ -66,10 +78,11 @@ def _launch(
     behind: int,
     scale: float | None,
 ) -> Tensor:
-    from kernelgate.kernels._attention.decoding import launch
+    from kernelgate.kernels._attention.splitting import Plan
 
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    return launch(q, k, v, lengths, key_mask, ahead, behind, scale or q.shape[3] ** -0.5)
+    plan = Plan(q, k, v, lengths, key_mask, ahead, behind, scale or q.shape[3] ** -0.5)
+    return plan.run(q, k, v, lengths=lengths, key_mask=key_mask)
 
 
 _decode = traceable("attention_decode", _launch, lambda q, *_: q.new_empty(q.shape))

@@ -13,6 +13,7 @@ _LARGE, _LARGE_WITH_GRADIENTS = 2**33, 2**35
 _QUERIES = 512  # in a sequence; fewer are decoding
 # Over all sequences and heads. Blocks own queries, and in a backward pass keys too, so fewer would leave SMs idle.
 _TOKENS = 8192
+_WIDE = 256  # Gemma's heads, for which other kernels win
 
 
 def size_class(*args: Any, **kwargs: Any) -> str:
@@ -28,12 +29,14 @@ def size_class(*args: Any, **kwargs: Any) -> str:
         mask = "band"
     else:
         mask = "causal" if causal else "no mask"
-    if width != 64 and width != 128:
+    if width != 64 and width != 128 and width != _WIDE:
         return f"{mask}, other width"
     if queries < _QUERIES or q.shape[0] * q.shape[1] * queries < _TOKENS:
         return f"{mask}, few queries"
     if call.training() and k.shape[0] * k.shape[1] * keys < _TOKENS:
         return f"{mask}, few keys"
+    if width == _WIDE and q.numel() * keys >= _LARGE:  # a band and documents have the same baseline, a dense mask
+        return f"{'dense mask' if mask in ('band', 'documents') else mask}, width {_WIDE}"
     return f"{mask}, small" if q.numel() * keys < (_LARGE_WITH_GRADIENTS if call.training() else _LARGE) else mask
 
 
@@ -96,12 +99,16 @@ def _writable(mask: Tensor | None) -> Tensor | None:
 _BF16 = {"batch": 2, "queries": 4096, "heads": "8/2x128"}
 _FP16 = {"batch": 2, "queries": 4000, "heads": "16/16x64", "dtype": "float16", "transposed": True}
 _DECODING = {"batch": 4, "queries": 1, "keys": 2048, "heads": "32/8x128", "static": "lengths+key_mask"}  # Llama 3 8B
+_GEMMA = {"batch": 2, "queries": 2048, "heads": "8/4x256", "transposed": True}  # Gemma 3 4B
 
 TIMED: list[dict[str, Any]] = [
     *(_BF16 | mask | {"grad": grad} for mask in ({}, {"window": 1024}, {"ids": "int64"}) for grad in (False, True)),
     _BF16 | {"causal": False},
     _FP16,
     _FP16 | {"window": 1024},
+    _BF16 | {"queries": 1024},  # a short prompt
+    *(_GEMMA | {"window": 1024, "grad": grad} for grad in (False, True)),
+    _GEMMA | {"grad": True},
     _DECODING,
     _DECODING | {"batch": 1, "keys": 256, "static": "lengths"},
     _DECODING | {"heads": "14/2x64", "dtype": "float16"},  # Qwen2.5 0.5B
@@ -109,6 +116,7 @@ TIMED: list[dict[str, Any]] = [
 EDGES: list[dict[str, Any]] = [
     _BF16 | {"queries": 256, "keys": 896, "causal": False, "window": 200, "ids": "int64"},
     _FP16 | {"queries": 300, "keys": 777},
+    _GEMMA | {"queries": 200, "keys": 333, "ids": "int64", "grad": True},
     _DECODING | {"queries": 5, "keys": 777, "heads": "8/4x256", "window": 200},
     _DECODING | {"queries": 3, "keys": 333, "heads": "3/3x80", "causal": False, "static": "key_mask"},
 ]

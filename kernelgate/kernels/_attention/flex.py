@@ -14,7 +14,7 @@ from kernelgate.kernels._attention.layout import packed
 from kernelgate.kernels._launch import is_traced, needs_grad, traceable
 
 BLOCK = 128
-_WIDEST_TUNED = 128  # beyond it, the tiles below would overflow shared memory
+_WIDEST = 128  # beyond it, the tiles below would overflow shared memory
 
 # Tiles small enough for two blocks to share an SM. A backward pass was fastest with Inductor's own choice.
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -28,12 +28,12 @@ _compiled: dict[object, Callable[..., Tensor]] = {}
 
 def fits(call: masks.Call) -> bool:
     """Fewer queries go to another kernel, with other options."""
-    return call.q.shape[2] >= BLOCK and call.q.shape[3] >= 16
+    return call.q.shape[2] >= BLOCK and 16 <= call.q.shape[3] <= _WIDEST
 
 
 def tma_fits(call: masks.Call) -> bool:
     """TMA slows a backward pass, and a mask that loads ids, so neither is worth a compile."""
-    return fits(call) and call.q.shape[3] <= _WIDEST_TUNED and call.documents is None and not call.training()
+    return fits(call) and call.documents is None and not call.training()
 
 
 def attend(call: masks.Call, kind: str) -> Tensor:
@@ -124,9 +124,8 @@ def _fused(
             return in_band(sequence, head, query, key) & (query_ids[sequence, query] == key_ids[sequence, key])
 
     fields: list[Any] = [(q.shape[2], k.shape[2]), *mask[:8], (guard_scalar(rows), BLOCK), visible]
-    tuned = {} if kind == "flex" and q.shape[3] > _WIDEST_TUNED else OPTIONS[kind]
     # Inductor can't tell that a symbolic length is whole blocks, and would check bounds everywhere.
-    options: Any = {**tuned, "IS_DIVISIBLE": whole}
+    options: Any = {**OPTIONS[kind], "IS_DIVISIBLE": whole}
     scale = None if scale is None else guard_scalar(scale)
     return flex_attention(q, k, v, block_mask=BlockMask(*fields), scale=scale, enable_gqa=True, kernel_options=options)
 

@@ -35,7 +35,7 @@ def ordinary(call: masks.Call) -> Tensor:
 
     q, k, v = packed(q), packed(k), packed(v)
     mask, triangular = None, False
-    if ids is not None or low > 1 - queries or 0 < high < keys - 1:
+    if ids is not None or _needs_mask(queries, keys, low, high):
         mask = masks.dense(q, k, low, high, ids)
     elif high < keys - 1:
         triangular = True
@@ -44,6 +44,38 @@ def ordinary(call: masks.Call) -> Tensor:
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic bool is refused)
     out = functional.scaled_dot_product_attention(q, k, v, mask, 0.0, triangular, scale=call.scale, enable_gqa=grouped)
     return with_like_gradient(out)
+
+
+def prepare(call: masks.Call) -> Callable[..., Tensor] | None:
+    """`ordinary`, for a call that torch can take as it stands."""
+    q, k, v, scale = call.q, call.k, call.v, call.scale
+    queries, keys, (low, high), grouped = q.shape[2], k.shape[2], call.band(), q.shape[1] != k.shape[1]
+    if call.has_cache() or call.documents is not None or q.numel() == 0 or v.numel() == 0:
+        return None
+    if high < 0 or low > 0 or _needs_mask(queries, keys, low, high) or (grouped and q.itemsize > 2):
+        return None
+    if any(packed(x) is not x for x in (q, k, v)):
+        return None
+    triangular, training = high < keys - 1, call.training()
+    # Calls that share this function may differ in the stride of a dimension of size 1, which torch's kernels look at.
+    q_steps, k_steps, v_steps = (x.stride() if 1 in x.shape and x.is_contiguous() else None for x in (q, k, v))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
+        if (
+            (q_steps and q.stride() != q_steps)
+            or (k_steps and k.stride() != k_steps)
+            or (v_steps and v.stride() != v_steps)
+        ):
+            q, k, v = packed(q), packed(k), packed(v)
+        out = functional.scaled_dot_product_attention(q, k, v, None, 0.0, triangular, scale=scale, enable_gqa=grouped)
+        return with_like_gradient(out) if training else out
+
+    return attend
+
+
+def _needs_mask(queries: int, keys: int, low: int, high: int) -> bool:
+    """Whether the band is neither everything nor what `is_causal` says."""
+    return low > 1 - queries or 0 < high < keys - 1
 
 
 def flash_fits(call: masks.Call) -> bool:
