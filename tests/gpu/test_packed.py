@@ -9,7 +9,7 @@ from gradients import batched_gradients
 
 import kernelgate
 from kernelgate.kernels import packed_merge, packed_split
-from kernelgate.kernels._packed import cases
+from kernelgate.kernels._packed import cases, tiles
 from kernelgate.status import Status
 from kernelgate.trials import correctness
 
@@ -76,6 +76,19 @@ def test_narrow_and_ragged_rows(width):
 @pytest.mark.parametrize("segments", [1, 16, 33, 1025, 4097])
 def test_any_number_of_segments_though_most_are_empty(variant, segments):
     assert_round_trip(variant, *draw(200, 64, segments, "float32"))
+
+
+@pytest.mark.parametrize("variant", ["vectors", "bulk"])
+@pytest.mark.parametrize("limit", [0, 2**27])
+def test_a_short_copy_with_its_own_edges_or_a_table(monkeypatch, variant, limit):
+    monkeypatch.setattr(tiles, "ALONE_BYTES", limit)
+    monkeypatch.setattr(tiles, "_launches", tiles._launches.__wrapped__)
+    for rows, width, segments, lengths in [(9, 8, 1, "int64"), (9000, 128, 1024, "int32"), (200, 1000, 301, "int64")]:
+        a, b, given = draw(rows, width, segments, lengths=lengths)
+        with forcing(variant):
+            x = packed_merge(a, b, **given)
+            sides = packed_split(x, **given)
+        assert torch.equal(x.cpu(), merged(a, b, **given)) and all(map(torch.equal, sides, (a, b)))
 
 
 @pytest.mark.parametrize("variant", ["baseline", "vectors"])

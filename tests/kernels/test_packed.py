@@ -1,7 +1,9 @@
 """The packed ops with no GPU: the baselines, and the kernels compiled for each architecture or interpreted."""
 
 import re
+import shutil
 
+import emulated_packed
 import pytest
 import torch
 from gradients import batched_gradients
@@ -222,6 +224,26 @@ def test_each_piece_of_advice_changes_the_code(compile_for):
     assert [ptx[name].count("st.global.v4") for name in blocks] == [0, 1, 2, 4, 8]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_a_short_copy_is_one_kernel_that_makes_its_own_edges(monkeypatch):
+    monkeypatch.setattr(tiles._cuda, "load", emulated_packed.Kernel)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    for name in ("_launches", "_copier"):
+        monkeypatch.setattr(tiles, name, getattr(tiles, name).__wrapped__)
+    calls = [
+        cases.merge_inputs(CPU, rows=rows, width=width, segments=segments, dtype="float16", lengths=lengths)
+        for rows, width, segments, lengths in [(9, 8, 1, "int64"), (9000, 8, 1024, "int32"), (90, 1000, 301, "int64")]
+    ]
+    bad = {"a_lengths": torch.tensor([-5, 2**63 - 1, 2**63 - 1, 1]), "b_lengths": torch.tensor([1, -(2**62), 0, 1])}
+    for given in [*calls, calls[2] | bad, calls[2] | {"b": None}]:
+        a, b, *found = (given[name] for name in ("a", "b", "a_lengths", "b_lengths", "a_total", "b_total"))
+        x = launchers.merge("bulk", a, b, *found)
+        assert torch.equal(x, plain.merge(a, b, Segments(*found)))
+        a_back, b_back = launchers.split("vectors", x, *found, 0, 0)
+        assert torch.equal(a_back, a) and torch.equal(b_back, torch.zeros_like(b_back) if b is None else b)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
 def test_the_cuda_kernels_compile(arch):
     def ptx(name, **defines):
@@ -234,6 +256,7 @@ def test_the_cuda_kernels_compile(arch):
         assert ".v4." in vectors and "vote.sync.ballot" in vectors
         if is_recent:
             assert vectors.index("ld.global") < vectors.index("griddepcontrol.wait")
+            assert "griddepcontrol" not in ptx("vectors", SPLIT=split, **tiles.alone().defines)
             bulk = ptx("bulk", SPLIT=split, **tiles.choose(16, 16, bulk=True).defines)
             assert "cp.async.bulk.shared" in bulk and "cp.async.bulk.global" in bulk
 

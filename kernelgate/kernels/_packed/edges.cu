@@ -7,20 +7,6 @@
 
 constexpr int IN_FLIGHT = 4;
 
-struct Side {
-  const char* lengths;
-  i64 stride, itemsize;
-  i64 total;  // rows
-  char* padding;
-  i64 padding_bytes;
-
-  __device__ i64 length(int segment) const {
-    // Either type with no branch, so that several loads can be in flight: an int32 is read twice, and shifted back.
-    const u32* at = (const u32*)(lengths + segment * stride * itemsize);
-    return min(max(i64(u64(at[itemsize / 8]) << 32 | at[0]) >> (64 - 8 * itemsize), 0ll), total);
-  }
-};
-
 __device__ inline i64 warp_prefix(i64 value) {
   for (int step = 1; step < 32; step *= 2) {
     i64 below = __shfl_up_sync(~0u, value, step);
@@ -36,10 +22,6 @@ __device__ inline void clear(char* to, i64 bytes, i64 thread, i64 threads) {
   if (thread < head) to[thread] = 0;
   if (tail + thread < bytes) to[tail + thread] = 0;
 }
-
-struct Sides {
-  Side at[2];
-};
 
 // Even blocks take a, and odd ones b.
 extern "C" __global__ void __launch_bounds__(1024, 1)

@@ -19,12 +19,42 @@ __device__ inline void admit_copy() {
 #endif
 }
 
+struct Side {
+  const char* lengths;
+  i64 stride, itemsize;
+  i64 total;  // rows
+  char* padding;
+  i64 padding_bytes;
+
+  // Either type with no branch, so that several loads can be in flight: an int32 is read twice, and shifted back.
+  __device__ i64 given(int segment) const {
+    const u32* at = (const u32*)(lengths + segment * stride * itemsize);
+    return u64(at[itemsize / 8]) << 32 | at[0];
+  }
+
+  __device__ i64 clamped(i64 bits) const { return min(max(bits >> (64 - 8 * itemsize), 0ll), total); }
+
+  __device__ i64 length(int segment) const { return clamped(given(segment)); }
+};
+
+struct Sides {
+  Side at[2];
+};
+
 struct Problem {
   char *merged, *a, *b;  // in a merge, a null b stands for zeros
   i64 a_bytes, b_bytes;
   const i64* edges;
   i64 segments;
+#if OWN_SEGMENTS
+  Sides sides;
+  i64 row_bytes;
+#endif
 };
+
+#if OWN_SEGMENTS
+#include "own_edges.cuh"
+#endif
 
 // The block's tile, and the runs of its source: all of them in a split, and those of one side in a merge.
 template <bool IS_SPLIT, int BYTES>
@@ -43,15 +73,23 @@ struct Tile {
     runs = IS_SPLIT ? 2 * p.segments : p.segments;
   }
 
+  __device__ i64 edge(int index) const {
+#if OWN_SEGMENTS
+    return own_edges[index & 1][index >> 1];
+#else
+    return problem.edges[index];
+#endif
+  }
+
   // In the source. `start(runs)` is its size.
   __device__ i64 start(int run) const {
-    return IS_SPLIT ? problem.edges[run] + problem.edges[run + 1] : problem.edges[2 * run + side];
+    return IS_SPLIT ? edge(run) + edge(run + 1) : edge(2 * run + side);
   }
 
   // Add a byte's position in the source, and this is where it goes.
   __device__ char* target(int run) const {
-    if (IS_SPLIT) return (run % 2 ? problem.b : problem.a) - problem.edges[run + 1];
-    return problem.merged + problem.edges[2 * run + side + 1];
+    if (IS_SPLIT) return (run % 2 ? problem.b : problem.a) - edge(run + 1);
+    return problem.merged + edge(2 * run + side + 1);
   }
 
   // The run that holds a byte. The warp asks together, and each step leaves a 32nd of the runs.

@@ -1,4 +1,4 @@
-"""Launching edges.cu, and then vectors.cu or bulk.cu."""
+"""Launching edges.cu, and then vectors.cu or bulk.cu. A short copy is vectors.cu alone."""
 
 import ctypes
 import functools
@@ -17,6 +17,10 @@ _UNITS = {2: "Half", 4: "u32", 8: "uint2", 16: "uint4"}
 _THREADS, _TILE, _BULK_TILE = 128, 4096, 2048
 _SUMMING_THREADS = 1024  # as edges.cu is compiled for
 _CLEARED_BY_A_THREAD = 64  # bytes
+# Below this many bytes, the wait for edges.cu would be a large share of the time, so each block makes its own table.
+ALONE_BYTES = 2**27
+ALONE_LOADS = 8  # for each thread: a large tile spreads the cost of that table
+_ALONE_THREADS, _ALONE_SEGMENTS = 256, 1024
 
 
 class Form(NamedTuple):
@@ -34,6 +38,12 @@ def choose(source: int, run: int, bulk: bool) -> Form:
     loads = _TILE // (_THREADS * unit)
     defines: dict[str, object] = {"THREADS": _THREADS, "LOADS": loads, "UNIT": _UNITS[unit], "HALVES": int(unit > run)}
     return Form("vectors", _THREADS, _TILE, defines)
+
+
+def alone() -> Form:
+    """For runs that all lie on 16-byte boundaries."""
+    defines = {"THREADS": _ALONE_THREADS, "LOADS": ALONE_LOADS, "UNIT": _UNITS[16], "OWN_SEGMENTS": _ALONE_SEGMENTS}
+    return Form("vectors", _ALONE_THREADS, 16 * ALONE_LOADS * _ALONE_THREADS, defines)
 
 
 def launch(move: Move, bulk: bool) -> None:
@@ -64,16 +74,18 @@ def _launches(
     a_padding, b_padding = (a_size - a_bytes, b_size - b_bytes) if is_split else (0, 0)
     threads = _SUMMING_THREADS if a_padding or b_padding else min(_SUMMING_THREADS, 32 * -(-segments // 32))
     summing, clearing = -(-segments // threads), -(-max(a_padding, b_padding) // (threads * _CLEARED_BY_A_THREAD))
-    sides = _struct(*a_lengths, a_total, a + a_bytes, a_padding, *b_lengths, b_total, b + b_bytes, b_padding)
-    sums = Arguments(sides, *map(ctypes.c_int64, (edges, segments, row_bytes, summing)))
-
-    alignments = _alignment(merged if is_split else a | b), _alignment(merged | a | b | row_bytes)
-    form, kernel, early = _copier(device, *alignments, bulk, is_split)
-    blocks = sum(-(-source // form.tile) for source in ((size,) if is_split else (a_bytes, b_bytes)))
-    problem = Arguments(_struct(merged, a, b, a_bytes, b_bytes, edges, segments))
+    sides = (*a_lengths, a_total, a + a_bytes, a_padding, *b_lengths, b_total, b + b_bytes, b_padding)
+    problem = merged, a, b, a_bytes, b_bytes, edges, segments
+    source, run = _alignment(merged if is_split else a | b), _alignment(merged | a | b | row_bytes)
+    is_alone = size < ALONE_BYTES and segments <= _ALONE_SEGMENTS and run == 16 and not clearing
+    form, kernel, early = _copier(device, source, run, bulk, is_split, is_alone)
+    blocks = sum(-(-part // form.tile) for part in ((size,) if is_split else (a_bytes, b_bytes)))
+    if is_alone:
+        return [(kernel, blocks, form.threads, Arguments(_struct(*problem, *sides, row_bytes)), False)]
+    sums = Arguments(_struct(*sides), *map(ctypes.c_int64, (edges, segments, row_bytes, summing)))
     return [
         (_summer(device), 2 * (summing + clearing), threads, sums, False),
-        (kernel, blocks, form.threads, problem, early),
+        (kernel, blocks, form.threads, Arguments(_struct(*problem)), early),
     ]
 
 
@@ -91,7 +103,9 @@ def _summer(device: int) -> Kernel:
 
 
 @functools.cache
-def _copier(device: int, source: int, run: int, bulk: bool, is_split: bool) -> tuple[Form, Kernel, bool]:
-    form = choose(source, run, bulk)
+def _copier(
+    device: int, source: int, run: int, bulk: bool, is_split: bool, is_alone: bool
+) -> tuple[Form, Kernel, bool]:
+    form = alone() if is_alone else choose(source, run, bulk)
     kernel = _cuda.load(FOLDER / f"{form.name}.cu", f"packed_{form.name}", device, SPLIT=int(is_split), **form.defines)
     return form, kernel, torch.cuda.get_device_capability(device) >= (9, 0)  # as runs.cuh decides

@@ -1,5 +1,6 @@
 // Through registers. Defines: SPLIT; THREADS; LOADS, for each thread; UNIT, the type that is loaded;
-// HALVES, if that is a 32-bit word though a run may start in the middle of one.
+// HALVES, if that is a 32-bit word though a run may start in the middle of one; OWN_SEGMENTS, if no
+// table of edges is given.
 
 #include "runs.cuh"
 
@@ -23,6 +24,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) packed_vectors(const __gri
   i64 begin = tile.begin + threadIdx.x / 32 * WARP_BYTES, first = begin + threadIdx.x % 32 * sizeof(Unit);
   int left = tile.end - first;
   const char* from = tile.source + first;
+#if OWN_SEGMENTS
+  OwnLengths lengths(problem);
+#endif
   Unit held[LOADS] = {};
   bool has_source = SPLIT || tile.source;
   if (has_source && begin + WARP_BYTES <= tile.end) {
@@ -40,7 +44,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) packed_vectors(const __gri
 
   // One warp searches: each step reads 32 cache lines, which takes L1 longer than a warp's share of the copy does.
   __shared__ int first_run;
+#if OWN_SEGMENTS
+  lengths.make_edges(problem);
+#else
   await_edges();
+#endif
   if (threadIdx.x < 32) {
     int run = tile.find(tile.begin);
     if (threadIdx.x == 0) first_run = run;
