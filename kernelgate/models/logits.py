@@ -27,20 +27,50 @@ _FACTORS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1,
 
 
 class Projection:
-    """One call of the output layer. It keeps copies, so the logits are right even after an optimiser's step."""
+    """One call of the output layer. It keeps copies, so the logits are right even after an optimiser's step.
 
-    def __init__(self, hidden: Tensor, weight: Tensor, loss: Loss) -> None:
+    With `borrow`, the weight is copied only by `keep`, once the loss has freed its working memory.
+    """
+
+    def __init__(self, hidden: Tensor, weight: Tensor, loss: Loss, *, borrow: bool = False) -> None:
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self.hidden, self.weight = (one.to(dtype or one.dtype, copy=True) for one in (hidden, weight))
+        self.hidden = hidden.to(dtype or hidden.dtype, copy=True)
+        self._lent: tuple[Tensor, int] | None = None
+        # Torch too forbids changing a weight that a backward pass will need.
+        if borrow and self.hidden.requires_grad and weight.dtype == self.hidden.dtype:
+            self.weight, self._lent = _Alias.apply(weight), (weight, weight._version)  # type: ignore[no-untyped-call]
+        else:
+            self.weight = weight.to(dtype or weight.dtype, copy=True)
         self.loss, self.has_grad = loss, torch.is_grad_enabled()
         self.is_fused = self.is_read = self.is_gradient_read = False
         self.reader = ""  # the function that first needed them
+
+    def keep(self) -> None:
+        if self._lent is not None:
+            weight, version = self._lent
+            if weight._version != version:
+                raise RuntimeError("the output layer's weight was changed in place between its call and the loss")
+            with torch.inference_mode(False):
+                self.weight.data, self._lent = self.weight.detach().clone(), None
 
     def logits(self) -> Tensor:
         like = self.hidden.new_empty((*self.hidden.shape[:-1], len(self.weight)), device="meta")
         hidden, weight = self.hidden, self.weight
         return _Recipe(self, lambda: functional.linear(hidden, weight), _Form(hidden)).deferred(like)
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory, in a tensor that autograd doesn't take for a view, so that it can be given other memory."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return weight.data
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None) -> Tensor | None:
+        return incoming
 
 
 class _Form(NamedTuple):
@@ -64,6 +94,7 @@ class _Recipe:
         if self._real is None:
             projection = self.projection
             projection.is_read = True
+            projection.keep()
             with (
                 torch.inference_mode(projection.hidden.is_inference()),
                 torch.set_grad_enabled(projection.has_grad),
@@ -138,7 +169,9 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        if not ctx.recipe.projection.is_gradient_read:
+        if ctx.recipe is None or not ctx.recipe.projection.is_gradient_read:
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx.recipe = None  # unless the program holds the logits, this frees the copy of the weight
             return None, None, incoming, None, None
         with torch.enable_grad():
             loss = ctx.plain(ctx.recipe.real())
@@ -251,6 +284,7 @@ def _cross_entropy(
         loss = projection.loss(
             hidden, projection.weight, target, ignore_index=ignore_index, softcap=cap, divisor=divisor
         )
+    projection.keep()
     if loss is None:
         return NotImplemented
     projection.is_fused = True

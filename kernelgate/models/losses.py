@@ -53,13 +53,16 @@ def swap(head: nn.Module, owner: nn.Module, gates: Gates, give_up: Callable[[str
                     give_up(f"the model gives its logits to {projection.reader}, and not just to a cross-entropy")
             return result
         finally:
-            call.made = outer
+            made, call.made = call.made, outer
+            for projection in made:
+                projection.keep()
 
     def project(own: patching.Method, head: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         made = getattr(call, "made", None)
         if made is None or len(args) != 1 or not _has_winner(head, args[0]):
             return own(head, *args, **kwargs)
-        made.append(logits.Projection(args[0], head.weight, gate.serve))
+        is_own = type(head.weight) is nn.Parameter  # a sharding wrapper's view may lose its memory after this call
+        made.append(logits.Projection(args[0], head.weight, gate.serve, borrow=is_own))
         return made[-1].logits()
 
     patches = [patching.wrap(owner, "forward", with_labels), patching.wrap(head, "forward", project)]

@@ -81,12 +81,16 @@ def test_a_large_number_of_chunks_costs_the_weights_gradient_no_precision():
     losses.assert_right(linear_cross_entropy, losses.small(GPU, "bfloat16", tokens=2**18))
 
 
+def test_four_chunks_in_bf16_are_accurate_enough():
+    losses.assert_right(linear_cross_entropy, cases.inputs(GPU, 8192, 256, 16000, "bfloat16"))
+
+
 def test_a_large_call_holds_less_than_its_logits(room):
     arguments = cases.inputs(GPU, 8192, 256, 128256, "bfloat16")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     linear_cross_entropy(**arguments).backward()
-    assert torch.cuda.max_memory_allocated() - before < 0.6 * 8192 * 128256 * 2
+    assert torch.cuda.max_memory_allocated() - before < 0.35 * 8192 * 128256 * 2
 
 
 def test_a_weight_of_over_two_billion_elements(room):

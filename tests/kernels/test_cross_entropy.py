@@ -92,12 +92,15 @@ def test_fill_makes_a_recorded_call_valid():
 
 
 def test_chunks_stay_within_their_budget_and_many_are_summed_in_fp32():
-    for tokens, words in itertools.product((1, 2047, 2048, 4097, 8192, 8193, 100_000), (1001, 128256, 262144)):
+    for tokens, words in itertools.product(
+        (1, 2047, 2048, 4097, 8192, 8193, 16384, 16385, 100_000), (1001, 128256, 262144)
+    ):
         step = chunked.chunk_tokens(tokens, words, 2)
         assert step * words * 2 <= chunked.CHUNK_BYTES and (step < tokens or tokens < 2048)
         hidden, weight = (torch.empty(rows, 8, dtype=torch.bfloat16, device="meta") for rows in (tokens, words))
         is_wide = chunked.new_gradients(hidden, weight, True, True)[1].dtype == torch.float32
         assert is_wide == (tokens > chunked.NARROW_CHUNKS * step)
+    assert chunked.chunk_tokens(8192, 128256, 2) == 2048
 
 
 def test_the_variant_in_the_interpreter(project):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernelgate
+from kernelgate.kernels import linear_cross_entropy
+from kernelgate.models import logits
 
 
 class Doubled(torch.autograd.Function):
@@ -123,6 +126,33 @@ def test_a_step_that_doesnt_read_them_never_computes_them(monkeypatch):
         output["loss"].backward()
         assert (output["logits"].shape, output["logits"].dtype) == ((2, 12, 97), torch.float32)
     assert rows == [22]  # the op's own, for the tokens that have a label
+
+
+def test_the_weight_is_copied_after_the_loss_and_freed_as_the_backward_pass_begins():
+    hidden, weight, seen = torch.randn(6, 8, requires_grad=True), torch.nn.Parameter(torch.randn(11, 8)), []
+
+    def fused(hidden, lent, *args, **options):
+        seen.append(lent.data_ptr() == weight.data_ptr())
+        return linear_cross_entropy.baseline(hidden, lent, *args, **options)
+
+    projection = logits.Projection(hidden, weight, fused, borrow=True)
+    loss = functional.cross_entropy(projection.logits(), torch.arange(6))
+    kept = weakref.ref(projection.weight.untyped_storage())
+    assert kept().data_ptr() != weight.data_ptr()
+    del projection
+    hidden.register_hook(lambda _: seen.append(kept() is None))
+    loss.backward()
+    assert seen == [True, True]
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_weight_that_changes_before_it_is_copied_is_refused():
+    weight = torch.nn.Parameter(torch.randn(11, 8))
+    deferred = logits.Projection(torch.randn(6, 8, requires_grad=True), weight, None, borrow=True).logits()
+    weight.detach().zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        deferred.sum()
 
 
 def test_without_labels_they_are_an_ordinary_tensor():

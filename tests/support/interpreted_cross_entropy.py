@@ -27,6 +27,7 @@ library.impl("addmm.dtype_out", addmm, "CPU")
 torch.manual_seed(0)
 torch._C._set_deterministic_algorithms(True, warn_only=True)  # new memory is NaN
 chunked.CHUNK_TOKENS, chunked._TILE, chunked._SLAB, chunked.ROW_WARPS, chunked.ROW_VECTORS = 4, 2, 128, 1, 1
+chunked.NARROW_CHUNKS = 2
 
 for dtype in ("float32", "float16", "bfloat16"):
     for more in (

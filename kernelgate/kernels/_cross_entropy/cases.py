@@ -40,7 +40,8 @@ CASES = [
 EDGES = [
     _case(67, (64, _GEMMA2_WORDS), "bfloat16", softcap=_GEMMA2_CAP, train="hidden", divisor="number"),
     _case(33, (72, _LLAMA3_WORDS), "bfloat16", train="weight", strided=True),
-    _case(8300, (64, 1001), "bfloat16"),  # three chunks, summed in fp32
+    _case(8300, (64, 1001), "bfloat16"),  # four chunks, summed in bf16
+    _case(16500, (64, 1001), "bfloat16"),  # five, summed in fp32
     _case(2100, (40, 1001), "float16", divisor="tensor", strided=True),
     _case(2100, (33, 517), "float32", softcap=2.0),
     _case(5, (16, 100), "float16", ignored=1.0),

@@ -17,7 +17,8 @@ from kernelgate.kernels._launch import on_device
 CHUNK_TOKENS, CHUNK_BYTES = 4096, 2**30
 _SPLIT_FROM = 2048  # tokens: the halves of fewer would be bound by that traffic
 # Each chunk rounds the weight's gradient once. With more chunks than this, it is summed in fp32.
-NARROW_CHUNKS = 2
+NARROW_CHUNKS = 4
+AMPLE_TOKENS = 2048  # a chunk of this many hides that traffic, so a larger one is taken only to avoid fp32
 # A block's warps, each thread's 16-byte loads in one step along a row, and the steps that are under way at once.
 ROW_WARPS, ROW_VECTORS, ROW_STAGES = 32, 2, 1
 _SCALE_BLOCK = 8192
@@ -34,7 +35,8 @@ def most_tokens(words: int, itemsize: int) -> int:
 
 def chunk_tokens(tokens: int, words: int, itemsize: int) -> int:
     """The chunks are as equal as whole tiles allow."""
-    chunks = max(triton.cdiv(tokens, most_tokens(words, itemsize)), 2 if tokens >= _SPLIT_FROM else 1)
+    wanted = max(min(NARROW_CHUNKS, triton.cdiv(tokens, AMPLE_TOKENS)), 2 if tokens >= _SPLIT_FROM else 1)
+    chunks = max(triton.cdiv(tokens, most_tokens(words, itemsize)), wanted)
     return int(min(tokens, triton.cdiv(tokens, chunks * _TILE) * _TILE))
 
 
