@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -60,6 +61,18 @@ class Arguments:
         self.address = ctypes.addressof(self._pointers)
 
 
+def refillable(args: Sequence[Any]) -> tuple[Callable[..., None], Arguments]:
+    """`Arguments`, and a function that writes new values to those that are given as formats of the struct module."""
+    formats = [f"{arg}0Q" for arg in args if isinstance(arg, str)]  # each padded to eight bytes
+    layout = struct.Struct("".join(formats))
+    buffer, offset, parts = ctypes.create_string_buffer(layout.size), 0, []
+    for size in map(struct.calcsize, formats):
+        parts.append((ctypes.c_char * size).from_buffer(buffer, offset))
+        offset += size
+    arguments = Arguments(*(parts.pop(0) if isinstance(arg, str) else arg for arg in args))
+    return functools.partial(layout.pack_into, buffer, 0), arguments
+
+
 class Kernel:
     def __init__(self, cubin: bytes, name: str, device: int) -> None:
         self.name, self._device, self._shared_allowed = name, device, 0
@@ -107,20 +120,33 @@ class Kernel:
             call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
 
     def bound(
-        self, blocks: int, threads: int, arguments: Arguments, *, cluster: int = 0, shared: int = 0, early: bool = False
-    ) -> Callable[[], None]:
-        """A `launch` to make again and again, with all but its stream worked out beforehand."""
+        self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
+    ) -> Callable[..., None]:
+        """A `launch` to make again and again, from any thread, with all that stays the same worked out beforehand.
+
+        An argument is a ctypes value, or a format of the struct module, such as "P" for an address. Each launch takes
+        the values of all the formats, in order.
+        """
         if shared > self._shared_allowed:
             self._allow_shared(shared)
         configs: dict[int, Any] = {}
+        spare = [refillable(args)]  # a thread takes one for the length of its launch
+        device, function, queue = self._device, self._function, driver.cuLaunchKernelEx
+        current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
 
-        def launch() -> None:
-            if (config := configs.get(stream := torch._C._cuda_getCurrentRawStream(self._device))) is None:
+        def launch(*values: float) -> None:
+            try:
+                fill, arguments = taken = spare.pop()
+            except IndexError:
+                fill, arguments = taken = refillable(args)
+            fill(*values)
+            if (config := configs.get(stream := current_stream(device))) is None:
                 config = configs[stream] = _config(blocks, threads, cluster, stream, shared, early)
-            if int(driver.cuCtxGetCurrent()[1]) != self._context_id:
-                self.launch(blocks, threads, arguments, cluster=cluster, shared=shared, early=early)
-            elif (code := driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)[0]) != _SUCCESS:
-                raise DriverError("cuLaunchKernelEx", int(code))
+            # A new thread has no context yet. That is rare, and a refusal is quicker to see than to foresee.
+            if current_device() != device or queue(config, function, arguments.address, 0)[0] != _SUCCESS:
+                with self.current():
+                    call(queue, config, function, arguments.address, 0)
+            spare.append(taken)
 
         return launch
 

@@ -1,6 +1,8 @@
 """What every bundled variant needs around its launch."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ R = TypeVar("R")
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 VECTOR_BYTES = 16  # a thread's widest access
+PLANS = 4096  # launches that are kept for each kernel, with all but their addresses worked out
 
 _STAY = contextlib.nullcontext()
 
@@ -75,17 +78,49 @@ def needs_grad(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
+def any_needs_grad(*tensors: torch.Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy at a 16-byte boundary. A traced graph can't know an address beforehand."""
     return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
-def new_matrix(like: torch.Tensor, rows: int, cols: int, dtype: torch.dtype) -> torch.Tensor:
-    """`like.new_empty`, in half the time where `like` is on the current GPU. Inductor allocates this way."""
-    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        guards: Any = torch._C._dynamo.guards
-        return guards._empty_strided_cuda((rows, cols), (cols, 1), dtype)  # type: ignore[no-any-return]
-    return like.new_empty(rows, cols, dtype=dtype)
+def allocator(
+    device: int, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors of one form, by default contiguous, in half the usual time. Inductor allocates this way.
+
+    The quick way knows only the current GPU, and not that deterministic mode fills new memory.
+    """
+    shape = tuple(shape)
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))) if strides is None else tuple(strides)
+    slowly = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cpu" if device < 0 else device)
+    if device < 0:
+        return slowly
+    guards: Any = torch._C._dynamo.guards
+    quickly, current = guards._empty_strided_cuda, torch._C._cuda_getDevice
+    fills = torch._C._get_deterministic_algorithms
+    return lambda: quickly(shape, strides, dtype) if current() == device and not fills() else slowly()
+
+
+@functools.cache
+def can_start_early(device: int) -> bool:
+    """Whether a kernel that begins with `await_inputs` can be set up while the one before it ends."""
+    return device >= 0 and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def is_ready(*tensors: torch.Tensor | None) -> bool:
+    """Whether a prepared launch can take these as they are: contiguous, aligned, and in need of no gradient."""
+    return all(
+        tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0 and not needs_grad(tensor))
+        for tensor in tensors
+    )
 
 
 def need_context(tensor: torch.Tensor) -> None:

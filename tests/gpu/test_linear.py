@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kernelgate
-from kernelgate.kernels._linear import FP4Linear, FP6Linear, quantized_linear
+from kernelgate.kernels._linear import FP4Linear, FP6Linear, quantized_linear, wgmma
 from kernelgate.kernels._linear.operands import pack, rounded
 from kernelgate.kernels._quantize import Quantized, dequantize
 from kernelgate.kernels._quantize.formats import FORMATS
@@ -16,7 +16,7 @@ from kernelgate.trials import correctness
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
 
 DTYPES = [torch.bfloat16, torch.float16]
-FUSED = ["streaming", "tiled"]
+FUSED = ["streaming", "wgmma", "tiled"]
 
 
 def operands(rows, features, cols, format, dtype=torch.bfloat16):
@@ -48,7 +48,7 @@ def test_every_code_under_every_scale_is_decoded_exactly(variant, format, dtype)
     data = torch.stack([four >> 8 * i for i in range(form.bits // 2)], 1).to(torch.uint8).repeat(1, 32)
     scales = scale.to(torch.uint8)[:, None].repeat(1, 128 // form.block)
     weight = Quantized(data, scales, format, 128, torch.ones((), device="cuda") if format == "nvfp4" else None)
-    x = torch.eye(128, device="cuda", dtype=dtype)[::9]
+    x = torch.eye(128, device="cuda", dtype=dtype)[::7]
     expected = dequantize(weight, dtype)[:, 0]
     expected = expected.where(expected.isfinite(), torch.nan)  # the other columns add infinity times zero
     out = forced(variant, x, weight, torch.zeros_like(expected))
@@ -66,6 +66,41 @@ def test_streaming_matches_a_double_product(format, dtype):
         assert_linear(forced("streaming", x, weight), x, weight)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_wgmma_matches_a_double_product_with_every_tile(format, dtype):
+    x, weight, bias = operands(300, 270, 1664, format, dtype)
+    for config in wgmma.options(1664, format, torch.cuda.get_device_properties(0).shared_memory_per_block_optin):
+        if config.splits in (1, 3):
+            product = wgmma.planned(x.shape, 270, format, dtype, 0, config)
+            assert_linear(out := product(x, weight, bias), x, weight, bias)
+            assert torch.equal(out, product(x, weight, bias))
+    for shape in ((17, 2, 128), (1024, 4500, 384), (40, 130, 16512)):
+        x, weight, _ = operands(*shape, format, dtype)
+        assert_linear(forced("wgmma", x, weight), x, weight)
+
+
+@pytest.mark.parametrize("variant", ["streaming", "wgmma"])
+def test_a_launch_that_starts_early_sees_the_weight_and_the_input_that_were_just_written(variant):
+    x, _, _ = operands(24, 1024, 1024, "mxfp4")
+    masters = torch.randn(8, 1024, 1024, device="cuda", dtype=torch.bfloat16) / 32
+
+    def chain(wait):
+        y = x
+        for master in masters:
+            y = quantized_linear(quantized_linear(y, weight := pack(master, "mxfp4")), weight)
+            wait()
+        return y
+
+    with kernelgate.override({"quantized_linear": variant, "quantize": "one_pass"}):
+        expected = chain(torch.cuda.synchronize)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = chain(tuple)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize(("shape", "format"), [((1, 17, 1001), "mxfp6_e3m2"), ((300, 75, 520), "nvfp4")])
 def test_tiled_takes_any_size(shape, format):
     args = operands(*shape, format)
@@ -77,18 +112,20 @@ def test_any_rank_stride_and_alignment(variant):
     def shifted(tensor):
         return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
-    x, weight, bias = operands(6, 96, 256, "mxfp4")
+    x, weight, bias = operands(18, 96, 256, "mxfp4")
     halved = weight._replace(data=weight.data[::2], scales=weight.scales[::2])
     moved = weight._replace(data=shifted(weight.data), scales=shifted(weight.scales))
-    for args in ((x.view(2, 3, -1), weight, bias), (x.T.contiguous().T, halved, bias[::2]), (x[0], weight, bias)):
+    for args in ((x.view(2, 9, -1), weight, bias), (x.T.contiguous().T, halved, bias[::2])):
         assert_linear(forced(variant, *args), *args)
+    if variant != "wgmma":
+        assert_linear(forced(variant, x[0], weight, bias), x[0], weight, bias)
     assert_linear(forced(variant, shifted(x), moved, shifted(bias)), x, weight, bias)
 
 
 @pytest.mark.parametrize("variant", FUSED)
 @pytest.mark.usefixtures("room")
 def test_a_weight_past_four_billion_bytes(variant):
-    x, part, _ = operands(2, 1000, 8192, "mxfp4")
+    x, part, _ = operands(17, 1000, 8192, "mxfp4")
     weight = part._replace(data=part.data.repeat(1050, 1), scales=part.scales.repeat(1050, 1))
     assert_linear(forced(variant, x, weight)[:, -1000:], x, part)
 
@@ -102,13 +139,13 @@ def test_an_input_and_an_output_past_two_billion_elements():
 @pytest.mark.parametrize("variant", [*FUSED, "block_scaled"])
 def test_an_input_may_be_quantised_too(variant):
     """Before Blackwell, Triton emulates the block-scaled product."""
-    x, weight, bias = operands(*((150, 200, 600) if variant == "block_scaled" else (5, 96, 256)), "mxfp4")
+    x, weight, bias = operands(*((150, 200, 600) if variant == "block_scaled" else (20, 96, 256)), "mxfp4")
     assert_linear(forced(variant, x, weight, bias, True), rounded(x, "mxfp4"), weight, bias)
 
 
 @pytest.mark.parametrize("variant", quantized_linear.variants)
 def test_what_a_variant_cannot_do_is_left_to_the_baseline(variant):
-    x, weight, bias = operands(4, 96, 128, "nvfp4" if variant == "scaled_mm" else "mxfp4", torch.float16)
+    x, weight, bias = operands(20, 96, 128, "nvfp4" if variant == "scaled_mm" else "mxfp4", torch.float16)
     with kernelgate.override({"quantized_linear": variant}):
         assert quantized_linear.chosen(x, weight, bias, True) == variant
         assert (quantized_linear.chosen(x, weight, bias) == "baseline") == (variant in ("block_scaled", "scaled_mm"))
@@ -135,7 +172,7 @@ def test_the_trial_compiles_the_variant_and_finds_it_right(variant):
 
 @pytest.mark.parametrize("variant", FUSED)
 def test_capture_in_a_cuda_graph_and_a_call_from_a_new_thread(variant):
-    args, graph, results = operands(6, 96, 256, "mxfp4"), torch.cuda.CUDAGraph(), []
+    args, graph, results = operands(20, 96, 256, "mxfp4"), torch.cuda.CUDAGraph(), []
     forced(variant, *args)
     with torch.cuda.graph(graph):
         out = forced(variant, *args)
@@ -148,13 +185,13 @@ def test_capture_in_a_cuda_graph_and_a_call_from_a_new_thread(variant):
     assert torch.equal(out, results[0])
 
 
-@pytest.mark.parametrize(("variant", "dynamic"), [("streaming", True), ("tiled", False)])
+@pytest.mark.parametrize(("variant", "dynamic"), [("streaming", True), ("wgmma", True), ("tiled", False)])
 def test_a_layer_compiles_as_one_graph(variant, dynamic):
     layer = FP4Linear(256, 96, device="cuda", dtype=torch.bfloat16, format="nvfp4").requires_grad_(False)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic)
     with kernelgate.override({"quantized_linear": variant}):
-        for rows in (3, 5)[: 1 + dynamic]:
+        for rows in (9, 11)[: 1 + dynamic]:
             x = torch.randn(2, rows, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
             out = compiled(x)
             assert torch.equal(out, forced(variant, x.detach(), layer.quantized_weight(), layer.bias.detach()))

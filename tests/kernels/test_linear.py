@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import re
 import subprocess
 
@@ -14,7 +15,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kernelgate.cuda import compiler
-from kernelgate.kernels._linear import FP4Linear, FP6Linear, block_scaled, quantized_linear, scaled_mm, streaming, tiled
+from kernelgate.kernels._linear import (
+    FP4Linear,
+    FP6Linear,
+    block_scaled,
+    quantized_linear,
+    scaled_mm,
+    streaming,
+    tiled,
+    wgmma,
+)
 from kernelgate.kernels._linear.operands import pack, rounded
 from kernelgate.kernels._quantize import Quantized, dequantize
 from kernelgate.kernels._quantize.formats import FORMATS
@@ -149,7 +159,9 @@ def test_bad_arguments_are_named():
     [
         (1, 14336, 4096, False, "few rows, 4 bits"),
         (48, 2880, 2880, True, "few rows, 4 bits"),
-        (49, 4096, 4096, False, "other"),
+        (49, 4096, 4096, False, "some rows"),
+        (1025, 4096, 4096, False, "other"),
+        (49, 512, 4096, False, "other"),
         (49, 4096, 4096, True, "many rows in mxfp4"),
         (17, 32768, 512, False, "other"),
         (1, 256, 16384, True, "other"),
@@ -222,6 +234,22 @@ def test_streaming_compiles(capability, format, dtype, instruction, tmp_path):
         (tmp_path / "cubin").write_bytes(cubin)
         sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"], text=True)
         assert "LDGSTS" in sass and not re.search(r"LDGSTS.*\+UR|\bSTL\b", sass), "a misencoded copy, or a spill"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_wgmma_fits_shared_memory_and_gives_each_block_a_step(format):
+    for rows, features, cols in itertools.product((17, 64, 200, 1024), (2, 4096, 128256), (128, 640, 14336)):
+        config = wgmma.choose(rows, features, cols, format, 132, SHARED_LIMITS[90])
+        assert config.shared_bytes(format) <= SHARED_LIMITS[90] and config.splits <= cols // 128
+    assert wgmma.choose(64, 4096, 14336, format, 132, SHARED_LIMITS[90]).splits > 1
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp6_e2m3", torch.float16)])
+def test_wgmma_decodes_while_it_multiplies_with_its_largest_tile_in_registers(format, dtype, tmp_path):
+    defines = wgmma.defines(max(wgmma.options(128, format, SHARED_LIMITS[90])), format, dtype)
+    (tmp_path / "cubin").write_bytes(compiler.build(compiler.read(wgmma.SOURCE), "sm_90a", defines).cubin)
+    sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "cubin"], text=True)
+    assert (sass.count("HGMMA"), sass.count("DEPBAR.LE gsb0, 0x1"), sass.count("STL")) == (8, 2, 0)
 
 
 def compiled_ptx(kernel, types, constants, capability, options):

@@ -36,12 +36,13 @@ def test_it_traces_as_one_graph_for_any_size_and_k():
         assert torch.equal(compiled(x, k).indices, x.topk(k).indices)
 
 
-def test_a_variants_gradient_is_scattered_by_its_own_indices():
-    def last_of_the_ties(x, k):
+def test_a_variants_gradient_is_scattered_by_its_own_indices(monkeypatch):
+    def last_of_the_ties(x, k, by_warps):
         return x[:, -k:].clone(), torch.arange(x.shape[1] - k, x.shape[1]).repeat(len(x), 1)
 
     x = torch.ones(1, 5, requires_grad=True)
-    values, indices = _topk._run(last_of_the_ties, x, 2)
+    monkeypatch.setattr(_topk, "_select", last_of_the_ties)
+    values, indices = topk.function("warp")(x, 2)
     values.backward(torch.tensor([[2.0, 3.0]]))
     assert x.grad.tolist() == [[0, 0, 0, 2, 3]] and not indices.requires_grad
 

@@ -17,10 +17,10 @@ import torch
 
 import kernelgate
 from kernelgate.cuda import compiler
+from kernelgate.cuda.kernel import refillable
 from kernelgate.kernels import _cuda, _layers, _norm, _rope
 from kernelgate.kernels._activation import fused as gated
 from kernelgate.kernels._launch import FLOATS, is_plain
-from kernelgate.kernels._layers import launch
 
 ASM = re.compile(r'asm\("(?:\{[^"]*?; (?=cvt))?([\w.]+) [^"]*"\s*:([^;]*)\);')
 OPERAND = re.compile(r'"[=+]?[rf]"')
@@ -64,11 +64,13 @@ class Kernel:
     def blocks_at_once(self, threads):
         return 40
 
-    def bound(self, blocks, threads, arguments, early):
+    def bound(self, blocks, threads, *args, early):
+        fill, arguments = refillable(args)
         function = getattr(library(*self.recipe), f"run_{self.name}")
         sizes = (ctypes.c_size_t * 2)(*map(ctypes.sizeof, arguments._values))
 
-        def run():
+        def run(*values):
+            fill(*values)
             launched.append(self.name)
             fault = function(blocks, threads, ctypes.c_void_p(arguments.address), sizes)
             assert not fault, f"{self.name}: {FAULTS[fault]}"
@@ -100,7 +102,7 @@ def only_compiling(arch):
             source, defines = self.recipe
             if self.recipe not in programs:
                 programs[self.recipe] = compiler.build(compiler.read(source), arch, dict(defines)).ptx
-            return lambda: None
+            return lambda *values: None
 
     with _loading(Compiled):
         yield programs.values()
@@ -111,12 +113,11 @@ def _loading(kernel):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_cuda, "load", kernel)
         patch.setattr(torch.backends.mkldnn, "enabled", False)  # its GELU has another tail than torch's own
-        patch.setattr(launch, "_can_start_early", lambda device: False)
         for module in (_layers, _norm, _rope):
             patch.setattr(module, "holds_gpu_floats", lambda tensor: is_plain(tensor) and tensor.dtype in FLOATS)
         try:
             with kernelgate.override(dict.fromkeys(("rms_norm", "rope", "swiglu", "geglu"), "fused")):
                 yield
         finally:
-            for plans in (_norm.fused._forward_plan, _norm.fused._backward_plans, _rope.fused._plan, gated._plan):
+            for plans in (_norm.fused._forward_plan, _norm.fused._backward_plan, _rope.fused._plan, gated._plan):
                 plans.cache_clear()

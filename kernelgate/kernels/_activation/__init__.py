@@ -52,6 +52,10 @@ def geglu_fused(gate: torch.Tensor, up: torch.Tensor | None = None, *, approxima
     return fused.gated(plain.gelu(approximate), gate, up)
 
 
+swiglu.preparers["fused"] = lambda gate, up=None: fused.prepare(plain.SILU, gate, up)
+geglu.preparers["fused"] = lambda gate, up=None, approximate="none": fused.prepare(plain.gelu(approximate), gate, up)
+
+
 def _fits_liger(gate: torch.Tensor, up: torch.Tensor | None = None, *, approximate: str = "tanh") -> bool:
     return (
         _layers.is_valid_eager_call(plain.check, "", gate, up)

@@ -2,14 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
-from threading import get_ident
 from typing import Any
 
 import torch
 
 from kernelgate.kernels import _layers
 from kernelgate.kernels._activation import plain
+from kernelgate.kernels._launch import PLANS, allocator, any_needs_grad
 from kernelgate.kernels._layers import launch, layout
 from kernelgate.kernels._layers.layout import Sizes
 
@@ -17,11 +18,13 @@ THREADS = 256
 
 _SOURCE = Path(__file__).with_name("gated.cu")
 
+Gradients = tuple[torch.Tensor, torch.Tensor | None]
+
 
 def gated(function: int, gate: torch.Tensor, up: torch.Tensor | None) -> torch.Tensor:
     if _layers.is_observed():
         return plain.gated(function, gate, up)
-    if torch.is_grad_enabled() and (gate.requires_grad or (up is not None and up.requires_grad)):
+    if any_needs_grad(gate, up):
         return _Tracked.apply(function, gate, up)  # type: ignore[no-any-return, no-untyped-call]
     return _forward(function, gate, up)
 
@@ -41,44 +44,36 @@ class _Tracked(torch.autograd.Function):
         return None, *_layers.gradients_by_torch(functools.partial(plain.gated, ctx.function), (gate, up), d_out)
 
 
+def prepare(function: int, gate: torch.Tensor, up: torch.Tensor | None) -> Callable[..., torch.Tensor] | None:
+    return None if any_needs_grad(gate, up) else _planned(function, gate, up, None)
+
+
 def _forward(function: int, gate: torch.Tensor, up: torch.Tensor | None) -> torch.Tensor:
-    device, shape, gate_at = gate.get_device(), gate.shape, gate.data_ptr()
-    up_at, up_strides = (gate_at + shape[-1] // 2 * gate.itemsize, None) if up is None else (up.data_ptr(), up.stride())
-    plan = _plan(function, shape, gate.dtype, gate.stride(), up_strides, None, device, get_ident())
-    if plan is None or (gate_at | up_at) & 15:
-        return _forward(function, *launch.packed(gate, up))
-    out = launch.new(device, gate, plan.outputs[0])
-    plan.run(gate_at, up_at, out.data_ptr())
-    return out
+    run: Callable[..., torch.Tensor] | None = _planned(function, gate, up, None)
+    return run(gate, up) if run else _forward(function, *launch.packed(gate, up))
 
 
-def _backward(
-    function: int, gate: torch.Tensor, up: torch.Tensor | None, d_out: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    device, half = gate.get_device(), d_out.shape[-1] * gate.itemsize
-    up_at, up_strides = (gate.data_ptr() + half, None) if up is None else (up.data_ptr(), up.stride())
-    plan = _plan(function, gate.shape, gate.dtype, gate.stride(), up_strides, d_out.stride(), device, get_ident())
-    if plan is None or (gate.data_ptr() | up_at | d_out.data_ptr()) & 15:
-        return _backward(function, *launch.packed(gate, up, d_out))
-    d_gate = launch.new(device, gate, plan.outputs[0])
-    d_up = None if up is None else launch.new(device, gate, plan.outputs[0])
-    d_up_at = d_gate.data_ptr() + half if d_up is None else d_up.data_ptr()
-    plan.run(gate.data_ptr(), up_at, d_out.data_ptr(), d_gate.data_ptr(), d_up_at)
-    return d_gate, d_up
+def _backward(function: int, gate: torch.Tensor, up: torch.Tensor | None, d_out: torch.Tensor) -> Gradients:
+    run: Callable[..., Gradients] | None = _planned(function, gate, up, d_out)
+    return run(gate, up, d_out) if run else _backward(function, *launch.packed(gate, up, d_out))
 
 
-@functools.lru_cache(maxsize=launch.PLANS)
+def _planned(
+    function: int, gate: torch.Tensor, up: torch.Tensor | None, d_out: torch.Tensor | None
+) -> Callable[..., Any] | None:
+    """None if a tensor must be copied first. With `d_out`, it is the backward pass."""
+    up_at, up_strides = (0, None) if up is None else (up.data_ptr(), up.stride())
+    d_out_at, d_out_strides = (0, None) if d_out is None else (d_out.data_ptr(), d_out.stride())
+    if (gate.data_ptr() | up_at | d_out_at) & 15:
+        return None
+    return _plan(function, gate.shape, gate.dtype, gate.stride(), up_strides, d_out_strides, gate.get_device())
+
+
+@functools.lru_cache(maxsize=PLANS)
 def _plan(
-    function: int,
-    whole: Sizes,
-    dtype: torch.dtype,
-    gate: Sizes,
-    up: Sizes | None,
-    d_out: Sizes | None,
-    device: int,
-    thread: int,
-) -> launch.Plan | None:
-    """From `gate`'s shape and each tensor's strides. With `d_out`, it is the backward pass's."""
+    function: int, whole: Sizes, dtype: torch.dtype, gate: Sizes, up: Sizes | None, d_out: Sizes | None, device: int
+) -> Callable[..., Any] | None:
+    """From `gate`'s shape and each tensor's strides."""
     shape = (*whole[:-1], whole[-1] if up else whole[-1] // 2)
     written = tuple(whole) if d_out else shape
     strides, chunk = layout.dense_strides(written, gate), layout.chunk_length(dtype)
@@ -87,6 +82,20 @@ def _plan(
         return None
     name, call = ("gated_backward", "5P") if d_out else ("gated_forward", "3P")
     kernel = launch.load(_SOURCE, name, device, ELEMENT=dtype, CHUNK=chunk, FUNCTION=function)
-    chunks = math.prod(shape) // chunk
+    chunks, half = math.prod(shape) // chunk, shape[-1] * dtype.itemsize
     run = launch.bind(kernel, device, -(-chunks // THREADS), THREADS, call, (chunks, *walk))
-    return launch.Plan(run, ((written, strides, dtype),))
+    new = allocator(device, written, dtype, strides)
+
+    def forward(gate: torch.Tensor, up: torch.Tensor | None = None, *, approximate: str = "") -> torch.Tensor:
+        out, gate_at = new(), gate.data_ptr()
+        run(gate_at, gate_at + half if up is None else up.data_ptr(), out.data_ptr())
+        return out
+
+    def backward(gate: torch.Tensor, up: torch.Tensor | None, d_out: torch.Tensor) -> Gradients:
+        d_gate, d_up = new(), None if up is None else new()
+        up_at = gate.data_ptr() + half if up is None else up.data_ptr()
+        d_up_at = d_gate.data_ptr() + half if d_up is None else d_up.data_ptr()
+        run(gate.data_ptr(), up_at, d_out.data_ptr(), d_gate.data_ptr(), d_up_at)
+        return d_gate, d_up
+
+    return backward if d_out else forward

@@ -7,6 +7,14 @@ using u64 = unsigned long long;
 
 __device__ inline u32 shared_address(const void* local) { return __cvta_generic_to_shared(local); }
 
+// A kernel may be launched before the one ahead of it has ended, so this comes before any access to memory.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Among COUNT neighbouring lanes, each of which gets the answer.
 template <int COUNT>
 __device__ inline float max_of_lanes(float value) {

@@ -3,14 +3,6 @@
 
 #include "../_cuda/elements.cuh"
 
-// A kernel may be launched before the one ahead of it has ended, so this comes before any access to memory.
-__device__ inline void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 struct Divisor {
   u32 value, magic, shift;
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from kernelgate.kernels._launch import aligned, traceable
+from kernelgate.kernels._linear.operands import Product
 from kernelgate.kernels._quantize import Quantized
 
 Launch = Callable[[torch.Tensor, Quantized, torch.Tensor | None], torch.Tensor]
@@ -30,18 +31,26 @@ def _launcher(load: Callable[[], Launch]) -> Launch:
     return lambda x, weight, bias: run(x, weight.data, weight.scales, weight.format, weight.tensor_scale, bias)
 
 
+def prepare(variant: str, x: torch.Tensor, weight: Quantized) -> Product:
+    """For the variants in CUDA C++."""
+    from kernelgate.kernels._linear import streaming, wgmma
+
+    return wgmma.prepare(x, weight) if variant == "wgmma" else streaming.prepare(x, weight, variant == "streaming_cvt")
+
+
 @_launcher
 def streaming() -> Launch:
-    from kernelgate.kernels._linear.streaming import launch
-
-    return launch
+    return lambda x, weight, bias: prepare("streaming", x, weight)(x, weight, bias)
 
 
 @_launcher
 def streaming_cvt() -> Launch:
-    from kernelgate.kernels._linear.streaming import launch
+    return lambda x, weight, bias: prepare("streaming_cvt", x, weight)(x, weight, bias)
 
-    return functools.partial(launch, hardware=True)
+
+@_launcher
+def wgmma() -> Launch:
+    return lambda x, weight, bias: prepare("wgmma", x, weight)(x, weight, bias)
 
 
 @_launcher

@@ -122,9 +122,10 @@ class _PackedLinear(torch.nn.Module):
 
     def quantized_weight(self) -> Quantized:
         """The weight that the layer multiplies by."""
-        data, scales = self.weight_data, self.weight_scales
+        buffers = self._buffers  # a module's attributes take a microsecond each to find
+        data, scales = buffers["weight_data"], buffers["weight_scales"]
         if data is not None and scales is not None:
-            return Quantized(data, scales, self.format, self.in_features, self.weight_tensor_scale)
+            return Quantized(data, scales, self.format, self.in_features, buffers["weight_tensor_scale"])
         assert self.weight is not None
         return pack(self.weight, self.format)
 

@@ -1,10 +1,15 @@
 """What makes a call valid, and what is done to its operands before any product."""
 
+from collections.abc import Callable
+
 import torch
 
 from kernelgate.kernels._launch import autocasting, needs_grad
 from kernelgate.kernels._quantize import Quantized, dequantize, nvfp4_tensor_scale, quantize
-from kernelgate.kernels._quantize.formats import DTYPES, cannot_dequantize
+from kernelgate.kernels._quantize.formats import DTYPES, FORMATS, cannot_dequantize
+
+Bias = torch.Tensor | None
+Product = Callable[..., torch.Tensor]  # with the op's signature, for contiguous, aligned tensors
 
 
 def cannot_multiply(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> Exception | None:
@@ -32,6 +37,13 @@ def cannot_multiply(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | Non
     if bias.device != x.device:
         return ValueError(f"x is on {x.device}, and the bias on {bias.device}")
     return None
+
+
+def decoding_defines(format: str, dtype: torch.dtype, hardware: bool) -> dict[str, object]:
+    """What decode.cuh needs."""
+    form = FORMATS[format]
+    weights = {"EXPONENT": form.exponent_bits, "MANTISSA": form.mantissa_bits, "BLOCK": form.block}
+    return {**weights, "BF16": int(dtype == torch.bfloat16), "HARDWARE": int(hardware)}
 
 
 def is_autocast(x: object) -> bool:

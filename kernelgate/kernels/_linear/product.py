@@ -1,22 +1,23 @@
 """The product with a packed weight: the op, its buckets and cases, and its variants."""
 
+import functools
 import itertools
 from typing import Any
 
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import needs_grad
+from kernelgate.kernels._launch import is_ready, needs_grad
 from kernelgate.kernels._linear import launchers
-from kernelgate.kernels._linear.operands import autocast, cannot_multiply, is_autocast, pack, rounded
+from kernelgate.kernels._linear.operands import Bias, Product, autocast, cannot_multiply, is_autocast, pack, rounded
 from kernelgate.kernels._quantize import Quantized, dequantize, quantize
 from kernelgate.kernels._quantize.formats import FORMATS
 
-Bias = torch.Tensor | None
-
 _DTYPES = (torch.bfloat16, torch.float16)
-# A fused kernel decodes the weight again for each group of rows. Past this many, decoding it once is cheaper.
-FEW_ROWS = 48
+# A fused kernel decodes the weight again for each group of rows. Past these, decoding it once is cheaper: for groups
+# of 16 rows, and for wgmma's of up to 256.
+FEW_ROWS, SOME_ROWS = 48, 1024
+_STREAMED_ROWS = 16  # one group, which `streaming` takes in a single launch
 
 
 def _is_few(x: torch.Tensor) -> bool:
@@ -35,7 +36,12 @@ def _size_class(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_
         return "invalid"
     if _suits_fusing(x, weight):
         return f"few rows, {FORMATS[weight.format].bits} bits"
-    return f"many rows in {weight.format}" if quantize_input and not _is_few(x) else "other"
+    if _is_few(x):
+        return "other"
+    if quantize_input:
+        return f"many rows in {weight.format}"
+    is_large = weight.cols >= 512 and weight.data.shape[0] >= 1024
+    return "some rows" if is_large and x.numel() <= SOME_ROWS * weight.cols else "other"
 
 
 def _inputs(
@@ -80,11 +86,14 @@ def _reference(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_i
 
 @kernelgate.op(
     cases=[
-        *_cases((16, 8192, 2560), ("mxfp4", "nvfp4", "mxfp6_e2m3"), bias=(False, True)),
+        *_cases((32, 8192, 2560), ("mxfp4", "nvfp4", "mxfp6_e2m3"), bias=(False, True)),
+        *_cases((384, 8192, 2560), ("mxfp4", "nvfp4"), bias=(False, True)),
+        *_cases((384, 8192, 2560), ("mxfp6_e2m3",), bias=(False,), dtype=("bfloat16",)),
         *_cases((2048, 4096, 4096), ("mxfp4", "nvfp4"), bias=(False, True), quantize_input=(True,)),
     ],
     edge_cases=[
         *_cases((19, 150, 4480), ("mxfp4", "mxfp6_e3m2"), spread=(9,)),
+        *_cases((70, 150, 1280), ("mxfp6_e3m2",), spread=(9,)),
         *_cases((3, 50, 333), ("nvfp4", "mxfp6_e3m2"), tensor_scale=(False,)),
     ],
     inputs=_inputs,
@@ -129,15 +138,25 @@ def _fits_converting(x: torch.Tensor, weight: Quantized, bias: Bias = None, quan
     return _fits_streaming(x, weight, bias) and x.dtype == torch.float16  # which is all that the instructions give
 
 
+def _fits_wgmma(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
+    return (
+        _fits(x, weight, bias)
+        and _STREAMED_ROWS * weight.cols < x.numel() <= SOME_ROWS * weight.cols
+        and weight.cols % 128 == 0
+        and weight.cols <= 2**24  # a block's offsets are 32 bits
+        and weight.data.shape[0] % 2 == 0
+    )
+
+
 def _fits_tiled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
     """Where a case could promote it, only the calls on which it beats a product with a gated `dequantize`."""
     if not _fits(x, weight, bias):
         return False
     if not _suits_fusing(x, weight):
-        return _is_few(x) or not quantize_input
+        return _size_class(x, weight, bias, quantize_input) == "other"
     # It doesn't split the columns, so it needs many features; and it loads scales quickly only in aligned runs.
-    is_one_tile = x.numel() <= 16 * weight.cols
-    return is_one_tile and weight.data.shape[0] >= 8192 and weight.cols % 512 == 0 and weight.format != "nvfp4"
+    is_short = x.numel() <= 32 * weight.cols
+    return is_short and weight.data.shape[0] >= 8192 and weight.cols % 512 == 0 and weight.format != "nvfp4"
 
 
 def _fits_block_scaled(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> bool:
@@ -170,6 +189,28 @@ def streaming(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_in
 )
 def streaming_cvt(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
     return launchers.streaming_cvt(rounded(x, weight.format) if quantize_input else x, weight, bias)
+
+
+@quantized_linear.variant(
+    "wgmma",
+    requires=["mma.wgmma", "memory.mbarrier", "memory.cp_async"],
+    accepts=_fits_wgmma,
+    packages=["cuda-bindings"],
+)
+def wgmma(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+    return launchers.wgmma(rounded(x, weight.format) if quantize_input else x, weight, bias)
+
+
+def _prepare(
+    variant: str, x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False
+) -> Product | None:
+    if quantize_input or not is_ready(x, weight.data, weight.scales, bias):
+        return None
+    return launchers.prepare(variant, x, weight)
+
+
+for _name in ("streaming", "streaming_cvt", "wgmma"):
+    quantized_linear.preparers[_name] = functools.partial(_prepare, _name)
 
 
 @quantized_linear.variant("tiled", requires=["triton.kernel"], accepts=_fits_tiled)

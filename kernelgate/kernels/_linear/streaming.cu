@@ -241,6 +241,7 @@ extern "C" __global__ void __launch_bounds__(32 * (WARPS + HELPERS), 1)
   const Problem problem{x, data, scales, tensor_scale, bias, out, rows, features, cols, first_row, first, tiles};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   __syncthreads();
+  await_inputs();
   if (warp >= HELPERS) multiply_chunks(problem, shared, warp - HELPERS, threadIdx.x % 32);
   else fetch_and_add_up(problem, shared, warp, threadIdx.x % 32);
 }

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
+from kernelgate.kernels._launch import PLANS, allocator, can_start_early
+from kernelgate.kernels._linear.operands import Bias, Product, decoding_defines
 from kernelgate.kernels._quantize.formats import FORMATS, Quantized
 
 SOURCE = Path(__file__).with_suffix(".cu")
 _TILE = 16  # features
 _MOST_TILES = 64  # for a block
 _HELPERS = 4  # warps that fetch weights and add up sums
-_NULL = ctypes.c_void_p()
 
 
 class Config(NamedTuple):
@@ -53,40 +53,43 @@ def choose(rows: int, features: int, cols: int, format: str, processors: int, sh
 
 
 def defines(config: Config, format: str, dtype: torch.dtype, hardware: bool, ragged: bool) -> dict[str, object]:
-    form = FORMATS[format]
     shape = {name.upper(): value for name, value in config._asdict().items() if name != "tiles"}
-    weights = {"EXPONENT": form.exponent_bits, "MANTISSA": form.mantissa_bits, "BLOCK": form.block}
-    return {**shape, **weights, "BF16": int(dtype == torch.bfloat16), "HARDWARE": int(hardware), "RAGGED": int(ragged)}
+    return {**shape, **decoding_defines(format, dtype, hardware), "RAGGED": int(ragged)}
 
 
-@functools.cache
-def _kernel(config: Config, format: str, dtype: torch.dtype, hardware: bool, ragged: bool, device: int) -> Kernel:
-    return _cuda.load(SOURCE, "linear_streaming", device, **defines(config, format, dtype, hardware, ragged))
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    rows: int, features: int, cols: int, format: str, dtype: torch.dtype, hardware: bool, device: int
-) -> tuple[Kernel, int, int, int, tuple[ctypes.c_int, ...]]:
+@functools.lru_cache(maxsize=PLANS)
+def _planned(shape: torch.Size, features: int, format: str, dtype: torch.dtype, hardware: bool, device: int) -> Product:
+    rows, padding = shape[:-1].numel(), -shape[-1] % 8  # the input is read in vectors; the weight is padded already
+    cols = shape[-1] + padding
     gpu: Any = torch.cuda.get_device_properties(device)
     config = choose(rows, features, cols, format, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
-    ragged = cols % 128 != 0
-    kernel = _kernel(config._replace(tiles=0), format, dtype, hardware, ragged, device)
-    blocks = -(-features // (_TILE * config.tiles)) * -(-rows // (8 * config.octets))
-    sizes = tuple(map(ctypes.c_int, (rows, features, cols, config.tiles)))
-    return kernel, blocks, 32 * (config.warps + _HELPERS), config.shared_bytes(format), sizes
-
-
-def launch(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None, hardware: bool = False) -> torch.Tensor:
-    data, scales, format, cols, tensor_scale = weight
-    features = data.shape[0]
-    if cols % 8:  # the input is read in vectors; the weight is padded already
-        x = torch.nn.functional.pad(x, (0, -cols % 8))
-        cols = x.shape[-1]
-    out = x.new_empty((*x.shape[:-1], features))
-    kernel, blocks, threads, shared, sizes = _plan(
-        x.numel() // cols, features, cols, format, x.dtype, hardware, x.get_device()
+    kernel = _cuda.load(SOURCE, "linear_streaming", device, **defines(config, format, dtype, hardware, cols % 128 != 0))
+    launch = kernel.bound(
+        -(-features // (_TILE * config.tiles)) * -(-rows // (8 * config.octets)),
+        32 * (config.warps + _HELPERS),
+        *"PPPPPP",
+        *map(ctypes.c_int, (rows, features, cols, config.tiles)),
+        shared=config.shared_bytes(format),
+        early=can_start_early(device),
     )
-    optional = _NULL if tensor_scale is None else tensor_scale, _NULL if bias is None else bias
-    kernel.launch(blocks, threads, x, data, scales, *optional, out, *sizes, shared=shared)
-    return out
+    new = allocator(device, (*shape[:-1], features), dtype)
+
+    def product(x: torch.Tensor, weight: Quantized, bias: Bias = None, quantize_input: bool = False) -> torch.Tensor:
+        out, (data, scales, _, _, tensor_scale) = new(), weight
+        if padding:
+            x = torch.nn.functional.pad(x, (0, padding))
+        launch(
+            x.data_ptr(),
+            data.data_ptr(),
+            scales.data_ptr(),
+            0 if tensor_scale is None else tensor_scale.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+        )
+        return out
+
+    return product
+
+
+def prepare(x: torch.Tensor, weight: Quantized, hardware: bool = False) -> Product:
+    return _planned(x.shape, weight.data.shape[0], weight.format, x.dtype, hardware, x.get_device())

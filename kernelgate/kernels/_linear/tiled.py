@@ -21,7 +21,7 @@ class Config(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def choose(rows: int, bits: int) -> Config:
-    if rows > 16:
+    if rows > 32:
         return Config(128, 128, 64, 8, 3)
     # Six-bit codes come out of their words in an order that is costly to share between warps.
     return Config(16, 32, 256, 4, 3) if bits == 4 else Config(16, 16, 128, 1, 3)

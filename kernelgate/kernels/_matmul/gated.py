@@ -8,7 +8,7 @@ import torch
 
 import kernelgate
 from kernelgate.flags.lookup import refused
-from kernelgate.kernels._launch import is_traced, traceable
+from kernelgate.kernels._launch import any_needs_grad, is_traced, traceable
 from kernelgate.kernels._matmul import cases, operands, paths, vendor
 
 Fits = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype], bool]
@@ -45,6 +45,16 @@ def matmul(
         operands.require_apart(a, b, out)
     return vendor.product(a, b, out, operands.result_dtype(a, out, out_dtype))
 
+
+def _prepare_baseline(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, **options: Any
+) -> Callable[..., torch.Tensor] | None:
+    if out is not None or options.get("out_dtype") or operands.problem(a, b, None, None) or a.dtype in operands.FP8:
+        return None
+    return lambda a, b, out=None, enable_streamk=False, out_dtype=None: torch.mm(a, b)
+
+
+matmul.preparers["baseline"] = _prepare_baseline
 
 _product = traceable(
     "matmul", paths.product, lambda a, b, dtype, variant: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
@@ -102,6 +112,14 @@ def _add(name: str, fits: Fits, requires: list[str], packages: tuple[str, ...] =
             and fits(a, b, out, operands.result_dtype(a, out, out_dtype))
         )
 
+    def prepare(
+        a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, **options: Any
+    ) -> Callable[..., torch.Tensor] | None:
+        if out is not None or any_needs_grad(a, b):
+            return None
+        return paths.planned(a, b, operands.result_dtype(a, None, options.get("out_dtype")), name)
+
+    matmul.preparers[name] = prepare
     asked = _asks_for_stream_k if name.endswith("stream_k") else None
     matmul.variant(name, requires=requires, accepts=accepts, packages=packages, asked=asked)(variant)
 

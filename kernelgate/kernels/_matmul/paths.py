@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from kernelgate.kernels._launch import new_matrix
 from kernelgate.kernels._matmul import menus
 from kernelgate.kernels._matmul.menus import Family
 from kernelgate.kernels._matmul.operands import is_exact_fp32, require_apart
@@ -46,9 +45,19 @@ def plan_for(variant: str, m: int, n: int, k: int, itemsize: int, exact_fp32: bo
 
 
 def product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, variant: str) -> torch.Tensor:
-    out = new_matrix(a, a.shape[0], b.shape[1], dtype)
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     _run(a, b, out, variant)
     return out
+
+
+def planned(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, variant: str) -> Callable[..., torch.Tensor] | None:
+    """`product` for matrices like these, with the op's signature, if the variant has a quicker way."""
+    if PATHS[variant].family is not Family.WGMMA or (a.data_ptr() | b.data_ptr()) % 16:
+        return None
+    from kernelgate.kernels._matmul import wgmma
+
+    plan = plan_for(variant, a.shape[0], b.shape[1], a.shape[1], a.dtype.itemsize, False, a.get_device())
+    return wgmma.planned(a, b, dtype, plan)
 
 
 def product_into(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, variant: str) -> None:

@@ -1,6 +1,7 @@
 """Launching wgmma.cu."""
 
 import ctypes
+import dataclasses
 import functools
 import struct
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from kernelgate.cuda import tensor_map
-from kernelgate.cuda.kernel import Arguments, Kernel
+from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import new_matrix
+from kernelgate.kernels._launch import PLANS, allocator
 from kernelgate.kernels._matmul.plan import LINE, WGMMA_STAGING, Plan, Tile, is_worth_keeping
 
 SOURCE = Path(__file__).with_name("wgmma.cu")
@@ -28,7 +29,8 @@ _PROBLEM = struct.Struct("13i2Q2q40x256s256s128s")
 _Problem = ctypes.c_char * _PROBLEM.size
 _FIX_UP_THREADS = 128  # each has four sums
 
-_Matrix = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]  # address, dtype, shape, strides
+_Shape = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
+_Matrix = tuple[int, *_Shape]  # with its address
 
 
 class Form(NamedTuple):
@@ -60,18 +62,50 @@ class Form(NamedTuple):
         }
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layout:
+    """All of a product but its addresses. It is hashed by identity, which is quick."""
+
+    plan: Plan
+    device: int
+    a: _Shape
+    b: _Shape
+    out: _Shape
+    new_partials: Callable[[], torch.Tensor] | None
+
+    def launch(self, a: int, b: int, out: int) -> None:
+        partials = self.new_partials() if self.new_partials else None
+        for start in _launches(self, a, b, out, 0 if partials is None else partials.data_ptr()):
+            start()
+
+
 def launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, plan: Plan) -> None:
     """TMA can reach `a` and `b`."""
-    partials = new_matrix(out, 1, plan.partial_sums, torch.float32) if plan.split else None
-    for start in _launches(
-        plan,
-        a.get_device(),
-        (a.data_ptr(), a.dtype, a.shape, a.stride()),
-        (b.data_ptr(), b.dtype, b.shape, b.stride()),
-        (out.data_ptr(), out.dtype, out.shape, out.stride()),
-        0 if partials is None else partials.data_ptr(),
-    ):
-        start()
+    _layout(plan, a.get_device(), _shape(a), _shape(b), _shape(out)).launch(a.data_ptr(), b.data_ptr(), out.data_ptr())
+
+
+def planned(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, plan: Plan) -> Callable[..., torch.Tensor]:
+    """`launch` into a new matrix, for aligned matrices like these, with the op's signature."""
+    shape = a.shape[0], b.shape[1]
+    start = _layout(plan, a.get_device(), _shape(a), _shape(b), (dtype, shape, (shape[1], 1))).launch
+    new = allocator(a.get_device(), shape, dtype)
+
+    def product(a: torch.Tensor, b: torch.Tensor, out: None = None, **_: object) -> torch.Tensor:
+        result = new()
+        start(a.data_ptr(), b.data_ptr(), result.data_ptr())
+        return result
+
+    return product
+
+
+def _shape(matrix: torch.Tensor) -> _Shape:
+    return matrix.dtype, matrix.shape, matrix.stride()
+
+
+@functools.lru_cache(maxsize=PLANS)
+def _layout(plan: Plan, device: int, a: _Shape, b: _Shape, out: _Shape) -> _Layout:
+    new_partials = allocator(device, (plan.partial_sums,), torch.float32) if plan.split else None
+    return _Layout(plan, device, a, b, out, new_partials)
 
 
 def clusters_at_once(device: int, size: int, shared: int) -> int:
@@ -90,11 +124,12 @@ def _threads(tile: Tile) -> int:
     return 32 * tile.warps + 128
 
 
-@functools.lru_cache(maxsize=4096)  # a model's loop sees the same addresses again and again
-def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, partials: int) -> list[Callable[[], None]]:
-    tile = plan.tile
-    address, dtype, (m, n), (row_stride, col_stride) = out
-    b = (b[0], b[1], b[2][::-1], b[3][::-1])  # from here on, K is each operand's second dimension
+@functools.lru_cache(maxsize=PLANS)  # a model's loop sees the same addresses again and again
+def _launches(layout: _Layout, a_at: int, b_at: int, address: int, partials: int) -> list[Callable[..., None]]:
+    plan, tile, device = layout.plan, layout.plan.tile, layout.device
+    dtype, (m, n), (row_stride, col_stride) = layout.out
+    a = a_at, *layout.a
+    b = b_at, layout.b[0], layout.b[1][::-1], layout.b[2][::-1]  # from here on, K is each operand's second dimension
     by_rows = col_stride == 1 and row_stride >= n
     staged = by_rows and dtype.itemsize == 2 and not (address % 16 or n % 8 or row_stride % 8)
     paired = by_rows and not (address % (2 * dtype.itemsize) or n % 2 or row_stride % 2)
@@ -110,7 +145,7 @@ def _launches(plan: Plan, device: int, a: _Matrix, b: _Matrix, out: _Matrix, par
             _operand_maps(b, tile.n, tile.cluster_m),
             _map(address, 2, m, n, row_stride, (16, 64)) if staged else b"",
         )
-    problem, cluster = Arguments(_Problem.from_buffer_copy(packed)), tile.cluster_m * tile.cluster_n
+    problem, cluster = _Problem.from_buffer_copy(packed), tile.cluster_m * tile.cluster_n
     shared = tile.shared_bytes(WGMMA_STAGING * tile.m)
     blocks, together = plan.workers * cluster, cluster if cluster > 1 else 0
     launches = [main.bound(blocks, _threads(tile), problem, cluster=together, shared=shared, early=True)]

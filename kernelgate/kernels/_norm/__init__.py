@@ -1,12 +1,13 @@
 """RMS norm: the op and its variants."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import kernelgate
 from kernelgate.kernels import _layers
-from kernelgate.kernels._launch import holds_gpu_floats
+from kernelgate.kernels._launch import any_needs_grad, holds_gpu_floats
 from kernelgate.kernels._layers.liger import VARIANT, WIDEST, takes
 from kernelgate.kernels._norm import cases, fused, liger, plain
 
@@ -78,13 +79,24 @@ def rms_norm_fused(
 ) -> Any:
     if _layers.is_observed():
         return rms_norm.baseline(x, weight, eps, residual=residual, offset=offset, cast_first=cast_first)
-    if torch.is_grad_enabled() and (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (residual is not None and residual.requires_grad)
-    ):
+    if any_needs_grad(x, weight, residual):
         return fused.Tracked.apply(x, weight, residual, (eps, offset, bool(cast_first)))  # type: ignore[no-untyped-call]
     return fused.forward(x, weight, residual, eps, offset, bool(cast_first))
+
+
+def _prepare_fused(
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    residual: torch.Tensor | None = None,
+    offset: float = 0.0,
+    cast_first: bool = False,
+) -> Callable[..., Any] | None:
+    return None if any_needs_grad(x, weight, residual) else fused.planned(x, weight, residual, bool(cast_first))
+
+
+rms_norm.preparers["fused"] = _prepare_fused
 
 
 def _fits_liger(

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelgate.kernels import _layers
+from kernelgate.kernels._launch import PLANS, allocator
 from kernelgate.kernels._layers import launch, layout
 from kernelgate.kernels._layers.layout import Sizes
 from kernelgate.kernels._norm import plain
@@ -74,52 +74,55 @@ def forward(
     x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float, cast_first: bool
 ) -> Any:
     """The norm; or with a residual, the norm and the sum."""
-    device, x_at = x.get_device(), x.data_ptr()
-    weight, weight_at, weight_dtype = _readable(weight)
-    residual_at, strides = (0, None) if residual is None else (residual.data_ptr(), residual.stride())
-    plan = _forward_plan(x.shape, x.dtype, weight_dtype, x.stride(), strides, cast_first, device, get_ident())
-    if plan is None or (x_at | residual_at) & 15:
-        x, residual = launch.packed(x, residual)
+    if (run := planned(x, weight, residual, cast_first)) is None:
+        (weight,) = launch.packed(weight)  # one in a flat buffer of parameters may lie anywhere
+        if planned(x, weight, residual, cast_first) is None:
+            x, residual = launch.packed(x, residual)
         return forward(x, weight, residual, eps, offset, cast_first)
-    y = launch.new(device, x, plan.outputs[0])
-    if residual is None:
-        plan.run(x_at, 0, weight_at, y.data_ptr(), 0, eps, offset)
-        return y
-    total = launch.new(device, x, plan.outputs[1])
-    plan.run(x_at, residual_at, weight_at, y.data_ptr(), total.data_ptr(), eps, offset)
-    return y, total
+    return run(x, weight, eps, residual=residual, offset=offset)
+
+
+def planned(x: Tensor, weight: Tensor | None, residual: Tensor | None, cast_first: bool) -> Callable[..., Any] | None:
+    """The forward pass for tensors like these, with the op's signature. None if one must be copied first."""
+    residual_at, strides = (0, None) if residual is None else (residual.data_ptr(), residual.stride())
+    if (x.data_ptr() | residual_at) & 15 or (weight is not None and not _is_readable(weight)):
+        return None
+    weight_dtype = None if weight is None else weight.dtype
+    return _forward_plan(x.shape, x.dtype, weight_dtype, x.stride(), strides, cast_first, x.get_device())
 
 
 def _backward(
     x: Tensor, weight: Tensor | None, dy: Tensor, d_total: Tensor | None, eps: float, offset: float, for_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    device, x_at, dy_at = x.get_device(), x.data_ptr(), dy.data_ptr()
-    weight, weight_at, weight_dtype = _readable(weight)
+    if weight is not None and not _is_readable(weight):
+        (weight,) = launch.packed(weight)
+    x_at, dy_at = x.data_ptr(), dy.data_ptr()
+    weight_at, weight_dtype = (0, None) if weight is None else (weight.data_ptr(), weight.dtype)
     total_at, strides = (0, None) if d_total is None else (d_total.data_ptr(), d_total.stride())
-    dtypes = x.dtype, weight_dtype, dy.dtype
-    plans = _backward_plans(x.shape, dtypes, x.stride(), dy.stride(), strides, device, get_ident())
-    if plans is None or (x_at | dy_at | total_at) & 15:
+    plan = _backward_plan(x.shape, (x.dtype, weight_dtype, dy.dtype), x.stride(), dy.stride(), strides, x.get_device())
+    if plan is None or (x_at | dy_at | total_at) & 15:
         x, dy, d_total = launch.packed(x, dy, d_total)
         return _backward(x, weight, dy, d_total, eps, offset, for_weight)
-    plan, sum_parts = plans
-    dx = launch.new(device, x, plan.outputs[0])
+    dx = plan.new_dx()
     if not for_weight:
-        plan.run(x_at, weight_at, dy_at, total_at, dx.data_ptr(), 0, eps, offset)
+        plan.rows(x_at, weight_at, dy_at, total_at, dx.data_ptr(), 0, eps, offset)
         return dx, None
-    parts = launch.new(device, x, plan.outputs[1])
-    plan.run(x_at, weight_at, dy_at, total_at, dx.data_ptr(), parts.data_ptr(), eps, offset)
-    d_weight = launch.new(device, x, plan.outputs[2])
-    sum_parts(parts.data_ptr(), d_weight.data_ptr())
+    parts, d_weight = plan.new_parts(), plan.new_d_weight()
+    plan.rows(x_at, weight_at, dy_at, total_at, dx.data_ptr(), parts.data_ptr(), eps, offset)
+    plan.sum_parts(parts.data_ptr(), d_weight.data_ptr())
     return dx, d_weight
 
 
-def _readable(weight: Tensor | None) -> tuple[Tensor | None, int, torch.dtype | None]:
-    """With its address and dtype. It is copied if need be: one in a flat buffer of parameters may lie anywhere."""
-    if weight is None:
-        return None, 0, None
-    if (address := weight.data_ptr()) & 15 or not weight.is_contiguous():
-        return _readable(*launch.packed(weight))
-    return weight, address, weight.dtype
+def _is_readable(weight: Tensor) -> bool:
+    return weight.is_contiguous() and not weight.data_ptr() & 15
+
+
+class _Backward(NamedTuple):
+    rows: Callable[..., None]
+    sum_parts: Callable[..., None]
+    new_dx: Callable[[], Tensor]
+    new_parts: Callable[[], Tensor]
+    new_d_weight: Callable[[], Tensor]
 
 
 class _Rows(NamedTuple):
@@ -145,7 +148,7 @@ def _defines(
     return types | {"CHUNKS": rows.chunks, "WEIGHTED": weight is not None, "RESIDUAL": residual}
 
 
-@functools.lru_cache(maxsize=launch.PLANS)
+@functools.lru_cache(maxsize=PLANS)
 def _forward_plan(
     shape: Sizes,
     dtype: torch.dtype,
@@ -154,8 +157,7 @@ def _forward_plan(
     residual: Sizes | None,
     cast_first: bool,
     device: int,
-    thread: int,
-) -> launch.Plan | None:
+) -> Callable[..., Any] | None:
     shape, result = tuple(shape), result_dtype(dtype, weight, cast_first)
     strides, chunk = layout.dense_strides(shape, x), layout.chunk_length(dtype, result)
     if (walk := layout.walk(shape, (strides, x, residual or x), chunk)) is None:
@@ -164,19 +166,37 @@ def _forward_plan(
     defines = _defines(dtype, weight, result, rows, residual is not None)
     kernel = launch.load(_FORWARD_SOURCE, "rms_norm_forward", device, **defines, CAST_FIRST=cast_first)
     run = launch.bind(kernel, device, rows.blocks, rows.threads, "5P2f", (*rows.numbers, *walk))
-    return launch.Plan(run, ((shape, strides, result), (shape, strides, dtype)))
+    new_y, new_total = allocator(device, shape, result, strides), allocator(device, shape, dtype, strides)
+
+    def normalise(
+        x: Tensor,
+        weight: Tensor | None = None,
+        eps: float = 1e-6,
+        *,
+        residual: Tensor | None = None,
+        offset: float = 0.0,
+        cast_first: bool = False,
+    ) -> Any:
+        y, weight_at = new_y(), 0 if weight is None else weight.data_ptr()
+        if residual is None:
+            run(x.data_ptr(), 0, weight_at, y.data_ptr(), 0, eps, offset)
+            return y
+        total = new_total()
+        run(x.data_ptr(), residual.data_ptr(), weight_at, y.data_ptr(), total.data_ptr(), eps, offset)
+        return y, total
+
+    return normalise
 
 
-@functools.lru_cache(maxsize=launch.PLANS)
-def _backward_plans(
+@functools.lru_cache(maxsize=PLANS)
+def _backward_plan(
     shape: Sizes,
     dtypes: tuple[torch.dtype, torch.dtype | None, torch.dtype],
     x: Sizes,
     dy: Sizes,
     d_total: Sizes | None,
     device: int,
-    thread: int,
-) -> tuple[launch.Plan, Callable[..., None]] | None:
+) -> _Backward | None:
     shape, width, (dtype, weight, result) = tuple(shape), shape[-1], dtypes
     strides, chunk = layout.dense_strides(shape, x), layout.chunk_length(dtype, result)
     if (walk := layout.walk(shape, (strides, x, dy, d_total or x), chunk)) is None:
@@ -190,6 +210,10 @@ def _backward_plans(
     )
     turns = -(-rows.blocks // kernel.blocks_at_once(rows.threads))
     blocks = -(-rows.blocks // turns)
-    run = launch.bind(kernel, device, blocks, rows.threads, "6P2f", (*rows.numbers, *walk))
-    outputs = (shape, strides, dtype), ((blocks * width,), (1,), torch.float32), ((width,), (1,), weight or dtype)
-    return launch.Plan(run, outputs), launch.bind(adder, device, -(-width // 32), 1024, "2P", (blocks, width))
+    return _Backward(
+        launch.bind(kernel, device, blocks, rows.threads, "6P2f", (*rows.numbers, *walk)),
+        launch.bind(adder, device, -(-width // 32), 1024, "2P", (blocks, width)),
+        allocator(device, shape, dtype, strides),
+        allocator(device, (blocks * width,), torch.float32),
+        allocator(device, (width,), weight or dtype),
+    )

@@ -1,10 +1,12 @@
 """Rotary position embedding: the op and its variants."""
 
+from collections.abc import Callable
+
 import torch
 
 import kernelgate
 from kernelgate.kernels import _layers
-from kernelgate.kernels._launch import VECTOR_BYTES, holds_gpu_floats, needs_grad
+from kernelgate.kernels._launch import VECTOR_BYTES, any_needs_grad, holds_gpu_floats, needs_grad
 from kernelgate.kernels._layers.liger import VARIANT, WIDEST, takes
 from kernelgate.kernels._rope import cases, fused, liger, plain
 
@@ -69,9 +71,26 @@ def rope_fused(
     if _layers.is_observed():
         return rope.baseline(q, k, cos, sin, unsqueeze_dim, interleaved=interleaved, keep_dtype=keep_dtype)
     options = unsqueeze_dim, bool(interleaved), q.dtype if keep_dtype else None
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
+    if any_needs_grad(q, k):
         return fused.Tracked.apply(q, k, cos, sin, options)  # type: ignore[no-any-return, no-untyped-call]
     return fused.rotate(q, k, cos, sin, options)
+
+
+def _prepare_fused(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    unsqueeze_dim: int = 1,
+    *,
+    interleaved: bool = False,
+    keep_dtype: bool = False,
+) -> Callable[..., fused.Pair] | None:
+    options = unsqueeze_dim, bool(interleaved), q.dtype if keep_dtype else None
+    return None if any_needs_grad(q, k) else fused.planned(q, k, cos, sin, options)
+
+
+rope.preparers["fused"] = _prepare_fused
 
 
 def _fits_liger(

@@ -1,13 +1,14 @@
 """Launching rotate.cu, forward and backward."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from threading import get_ident
 from typing import Any
 
 import torch
 
 from kernelgate.kernels import _layers
+from kernelgate.kernels._launch import PLANS, allocator
 from kernelgate.kernels._layers import launch, layout
 from kernelgate.kernels._layers.layout import Sizes
 from kernelgate.kernels._rope import plain
@@ -53,20 +54,30 @@ def rotate(
     inputs: tuple[Sizes, Sizes] | None = None,
 ) -> Pair:
     """With `inputs`, the strides of a forward pass's q and k, it gives their gradients from those of its outputs."""
-    device, strides = q.get_device(), (q.stride(), k.stride(), cos.stride(), sin.stride())
-    plan = _plan(q.shape, k.shape, cos.shape, strides, q.dtype, cos.dtype, options, inputs, device, get_ident())
-    q_at, k_at, cos_at, sin_at = q.data_ptr(), k.data_ptr(), cos.data_ptr(), sin.data_ptr()
-    if plan is None or (q_at | k_at | cos_at | sin_at) & 15:
+    if (run := planned(q, k, cos, sin, options, inputs)) is None:
         new_cos, new_sin = launch.packed(cos, sin)
         if new_cos is cos and new_sin is sin:  # only then are q and k copied, which loses their layout
             q, k = launch.packed(q, k)
         return rotate(q, k, new_cos, new_sin, options, inputs)
-    q_out, k_out = launch.new(device, q, plan.outputs[0]), launch.new(device, q, plan.outputs[1])
-    plan.run(q_at, k_at, cos_at, sin_at, q_out.data_ptr(), k_out.data_ptr())
-    return q_out, k_out
+    return run(q, k, cos, sin)
 
 
-@functools.lru_cache(maxsize=launch.PLANS)
+def planned(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    options: Options,
+    inputs: tuple[Sizes, Sizes] | None = None,
+) -> Callable[..., Pair] | None:
+    """`rotate` for tensors like these, with the op's signature. None if one must be copied first."""
+    if (q.data_ptr() | k.data_ptr() | cos.data_ptr() | sin.data_ptr()) & 15:
+        return None
+    strides = q.stride(), k.stride(), cos.stride(), sin.stride()
+    return _plan(q.shape, k.shape, cos.shape, strides, q.dtype, cos.dtype, options, inputs, q.get_device())
+
+
+@functools.lru_cache(maxsize=PLANS)
 def _plan(
     q: Sizes,
     k: Sizes,
@@ -77,8 +88,7 @@ def _plan(
     options: Options,
     inputs: tuple[Sizes, Sizes] | None,
     device: int,
-    thread: int,
-) -> launch.Plan | None:
+) -> Callable[..., Pair] | None:
     heads_dim, interleaved, out_dtype = options
     tokens_dim, product = 3 - heads_dim, torch.promote_types(dtype, table_dtype)
     out_dtype = out_dtype or product
@@ -87,7 +97,7 @@ def _plan(
     likes = inputs or (strides[:2] if table[-1] == q[-1] else (None, None))
     numbers, outputs = [], []
     for shape, given, like in zip((q, k), strides[:2], likes, strict=True):
-        outputs.append((tuple(shape), layout.dense_strides(shape, like), out_dtype))
+        outputs.append((tuple(shape), layout.dense_strides(shape, like)))
         numbers.append(shape[heads_dim])
         for whole in (given, outputs[-1][1]):
             if (steps := layout.row_strides(shape, whole, chunk)) is None:
@@ -106,4 +116,12 @@ def _plan(
     fixed = (threads, inputs is not None, table[-1] // (2 * chunk), each, q_groups, *grid, *numbers)
     types = {"ELEMENT": dtype, "TABLE": table_dtype, "PRODUCT": product, "OUTPUT": out_dtype}
     kernel = launch.load(_SOURCE, "rope_rotate", device, CHUNK=chunk, HEADS=HEADS, INTERLEAVED=interleaved, **types)
-    return launch.Plan(launch.bind(kernel, device, -(-threads // THREADS), THREADS, "6P", fixed), tuple(outputs))
+    run = launch.bind(kernel, device, -(-threads // THREADS), THREADS, "6P", fixed)
+    new_q, new_k = (allocator(device, shape, out_dtype, own) for shape, own in outputs)
+
+    def rotated(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *_: int, **__: int) -> Pair:
+        q_out, k_out = new_q(), new_k()
+        run(q.data_ptr(), k.data_ptr(), cos.data_ptr(), sin.data_ptr(), q_out.data_ptr(), k_out.data_ptr())
+        return q_out, k_out
+
+    return rotated

@@ -1,10 +1,13 @@
 """Drawing a token from each row of logits: the op and its variants."""
 
+from collections.abc import Callable
+
 import torch
 
 import kernelgate
 from kernelgate.kernels._launch import holds_gpu_floats, is_plain, traceable
 from kernelgate.kernels._sample import cases, plain
+from kernelgate.kernels._topk.rows import Rows, as_rows
 
 _MOST_WORDS = 2**22  # the weights, of 40 bits each, are summed in 64
 _MOST_ROWS = 2**31 - 1  # a grid's limit
@@ -59,13 +62,18 @@ def _fits(
     )
 
 
-# Imported on first use, so that the op works where cuda-bindings is missing or broken.
+def _planned(rows: Rows, clustered: bool) -> Callable[..., torch.Tensor]:
+    from kernelgate.kernels._sample.radix import planned  # only now, so that the op works without cuda-bindings
+
+    return planned(rows, clustered)
+
+
 def _launch(
     logits: torch.Tensor, uniform: torch.Tensor, temperature: float, top_k: int, top_p: float, clustered: bool
 ) -> torch.Tensor:
-    from kernelgate.kernels._sample.radix import launch
-
-    return launch(logits, uniform, temperature, top_k, top_p, clustered)
+    logits, rows = as_rows(logits)
+    launch = _planned(rows, clustered)
+    return launch(logits, uniform.float().contiguous(), temperature=temperature, top_k=top_k, top_p=top_p)
 
 
 _draw = traceable("sample", _launch, lambda logits, uniform, *_: uniform.new_empty(uniform.shape, dtype=torch.int64))
@@ -82,6 +90,12 @@ def _add(name: str, requires: list[str], clustered: bool) -> None:
         top_p: float = 1.0,
     ) -> torch.Tensor:
         return _draw(logits, uniform, temperature, top_k or 0, top_p, clustered)
+
+    def prepare(logits: torch.Tensor, uniform: torch.Tensor, **_: float | None) -> Callable[..., torch.Tensor] | None:
+        is_ready = logits.is_contiguous() and uniform.is_contiguous() and uniform.dtype == torch.float32
+        return _planned(as_rows(logits)[1], clustered) if is_ready else None
+
+    sample.preparers[name] = prepare
 
 
 _WARPS = ["warp.shuffle", "warp.redux"]

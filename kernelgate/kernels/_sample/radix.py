@@ -1,14 +1,15 @@
 """Launching radix.cu."""
 
 import functools
-from ctypes import c_double, c_float, c_longlong, c_uint
+from collections.abc import Callable
+from ctypes import c_longlong, c_uint
 from pathlib import Path
 
 import torch
 
-from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._topk.rows import as_rows
+from kernelgate.kernels._launch import PLANS, allocator
+from kernelgate.kernels._topk.rows import Rows
 
 SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -33,23 +34,26 @@ def defines(dtype: torch.dtype, clustered: bool) -> dict[str, object]:
     }
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(rows: int, words: int, dtype: torch.dtype, device: int, clustered: bool) -> tuple[Kernel, int]:
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    kernel = _cuda.load(SOURCE, "sample_radix", device, **defines(dtype, clustered))
-    return kernel, blocks_per_row(rows, words, sms) if clustered else 1
+@functools.lru_cache(maxsize=PLANS)
+def planned(rows: Rows, clustered: bool) -> Callable[..., torch.Tensor]:
+    """It takes the logits, contiguous fp32 numbers, and the settings."""
+    sms = torch.cuda.get_device_properties(rows.device).multi_processor_count
+    kernel = _cuda.load(SOURCE, "sample_radix", rows.device, **defines(rows.dtype, clustered))
+    words, blocks = rows.cols, blocks_per_row(rows.number, rows.cols, sms) if clustered else 1
+    sizes = c_longlong(rows.stride), c_uint(words), c_uint(blocks)
+    run = kernel.bound(rows.number * blocks, THREADS, *"PPP", *sizes, *"fId", cluster=blocks if clustered else 0)
+    new = allocator(rows.device, rows.outer, torch.int64)
 
+    def launch(
+        logits: torch.Tensor,
+        uniform: torch.Tensor,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+    ) -> torch.Tensor:
+        tokens, kept = new(), top_k if top_k and top_k < words else 0
+        run(logits.data_ptr(), uniform.data_ptr(), tokens.data_ptr(), temperature, kept, top_p)
+        return tokens
 
-def launch(
-    logits: torch.Tensor, uniform: torch.Tensor, temperature: float, top_k: int, top_p: float, clustered: bool
-) -> torch.Tensor:
-    logits, rows, words, stride = as_rows(logits)
-    uniform = uniform.float().contiguous()
-    tokens = torch.empty_like(uniform, dtype=torch.int64)
-    kernel, blocks = plan(rows, words, logits.dtype, logits.get_device(), clustered)
-    sizes = c_longlong(stride), c_uint(words), c_uint(blocks)
-    settings = c_float(temperature), c_uint(top_k if top_k < words else 0), c_double(top_p)
-    kernel.launch(
-        rows * blocks, THREADS, logits, uniform, tokens, *sizes, *settings, cluster=blocks if clustered else 0
-    )
-    return tokens
+    return launch

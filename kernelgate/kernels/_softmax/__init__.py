@@ -1,11 +1,12 @@
 """Softmax: the op and its variants."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import aligned, holds_gpu_floats, is_plain, needs_grad, traceable
+from kernelgate.kernels._launch import aligned, holds_gpu_floats, is_plain, is_ready, needs_grad, traceable
 from kernelgate.kernels._softmax import cases
 
 # Each variant in CUDA C++: the features that it needs, and the bytes of the rows that it takes (over, up to).
@@ -104,6 +105,16 @@ def _add(name: str, requires: list[str], over: int, up_to: int) -> None:
         if needs_grad(x):
             return _Tracked.apply(x, name)  # type: ignore[no-any-return, no-untyped-call]
         return _forward(x, name)
+
+    def prepare(x: torch.Tensor, dim: int = -1) -> Callable[..., torch.Tensor] | None:
+        from kernelgate.kernels._softmax.in_cuda import planned
+
+        if not is_ready(x):
+            return None
+        run = planned(name, x.shape, x.dtype, False, x.get_device())
+        return lambda x, dim=-1: run(x.data_ptr(), 0)
+
+    softmax.preparers[name] = prepare
 
 
 for _name, _terms in _IN_CUDA.items():

@@ -23,6 +23,8 @@ _CLASSES = (
 _LARGE = 2**25
 # ...unless the rows are this wide, as a large vocabulary is: torch gives each to a single block.
 _WIDE = 100_000
+# A router's scores are so few that the time goes on starting a kernel.
+_EXPERTS, _ROUTED = 512, 2**22
 # A backward pass through Python costs the host some 200 µs more than torch's does.
 _LARGE_BYTES_WITH_GRADIENTS = 2**28
 
@@ -36,7 +38,10 @@ def size_class(x: torch.Tensor, dim: int = -1) -> str:
         return "other dim"
     cols = x.shape[-1]
     # torch's own kernel is as fast as a copy on these: a warp to a row, every lane busy.
-    if x.dtype == torch.float32 and cols <= 1024 and cols % 128 == 0 and not needs_grad(x):
+    suits_torch = x.dtype == torch.float32 and cols <= 1024 and cols % 128 == 0 and not needs_grad(x)
+    if cols <= _EXPERTS and x.numel() <= (_ROUTED // 4 if suits_torch else _ROUTED):
+        return "few short rows"
+    if suits_torch:
         return "torch's widths"
     for limit, name in _CLASSES:
         if cols * x.dtype.itemsize <= limit:
@@ -58,6 +63,9 @@ def _case(cols: int, dtype: torch.dtype, rows: int = 0, **more: bool) -> dict[st
 
 def timed() -> list[dict[str, Any]]:
     cases = [_case(4096, torch.bfloat16, 32768), _case(131072, torch.bfloat16, 1024)]
+    # The routers of Mixtral, Qwen1.5-MoE, Qwen3-30B-A3B and gpt-oss.
+    cases += [_case(cols, torch.float32, rows) for rows, cols in ((32, 8), (16384, 60), (8192, 128))]
+    cases += [_case(128, torch.float32, 4096, grad=True), _case(32, torch.bfloat16, 1024)]
     for dtype in FLOATS:
         # Ragged and just past the class below: the threads are at their emptiest, and no access is aligned.
         awkward = [33, *(limit // dtype.itemsize + 9 for limit, _ in _CLASSES)]

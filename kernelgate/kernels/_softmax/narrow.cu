@@ -14,6 +14,7 @@ extern "C" __global__ void KERNEL(const Tensors tensors, i64 rows, int cols, int
   const int loose = vectors * PER_VECTOR + threadIdx.x;  // at the tensor's end
   Bits* const first = reinterpret_cast<Bits*>(staged);
 
+  await_inputs();
   for (int in = 0; in < INPUTS; ++in) {
     Bits* const to = first + in * tile * cols;
     for (int v = threadIdx.x; v < vectors; v += THREADS) {

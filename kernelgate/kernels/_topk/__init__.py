@@ -8,7 +8,7 @@ import torch
 import kernelgate
 from kernelgate.kernels._launch import holds_gpu_floats, needs_grad, traceable
 from kernelgate.kernels._topk import cases
-from kernelgate.kernels._topk.rows import results
+from kernelgate.kernels._topk.rows import Launch, Rows, as_rows, results
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -34,6 +34,14 @@ def topk(x: torch.Tensor, k: int) -> torch.return_types.topk:
     return torch.topk(x, k)
 
 
+def _prepare_baseline(x: torch.Tensor, k: int) -> Callable[..., torch.return_types.topk] | None:
+    is_valid = isinstance(x, torch.Tensor) and x.ndim > 0 and type(k) is int and 0 <= k <= x.shape[-1]
+    return (lambda x, k: torch.topk(x, k)) if is_valid else None
+
+
+topk.preparers["baseline"] = _prepare_baseline
+
+
 def _fits(x: torch.Tensor, k: int, least_cols: int, most_cols: int, most_k: int) -> bool:
     return (
         holds_gpu_floats(x)
@@ -47,27 +55,25 @@ def _fits(x: torch.Tensor, k: int, least_cols: int, most_cols: int, most_k: int)
     )
 
 
-# The launchers are imported on first use, so that the op works where cuda-bindings is missing or broken.
-def _launch_warp(x: torch.Tensor, k: int) -> Pair:
-    from kernelgate.kernels._topk.warp import launch
+def _planned(rows: Rows, k: int, by_warps: bool) -> Launch:
+    """The launchers are imported on first use, so that the op works where cuda-bindings is missing or broken."""
+    from kernelgate.kernels._topk import radix, warp
 
-    return launch(x, k)
-
-
-def _launch_block(x: torch.Tensor, k: int) -> Pair:
-    from kernelgate.kernels._topk.radix import launch
-
-    return launch(x, k)
+    return warp.planned(rows, k) if by_warps else radix.planned(rows, k)
 
 
-_warp = traceable("topk_warp", _launch_warp, results)
-_block = traceable("topk_block", _launch_block, results)
+def _launch(x: torch.Tensor, k: int, by_warps: bool) -> Pair:
+    x, rows = as_rows(x)
+    return _planned(rows, k, by_warps)(x)
+
+
+_select = traceable("topk", _launch, lambda x, k, by_warps: results(x, k))
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, k: int, launch: Callable[..., Pair]) -> Pair:
-        values, indices = launch(x, k)
+    def forward(context: Any, x: torch.Tensor, k: int, by_warps: bool) -> Pair:
+        values, indices = _select(x, k, by_warps)
         context.mark_non_differentiable(indices)
         context.set_materialize_grads(False)
         context.save_for_backward(indices)
@@ -82,36 +88,28 @@ class _Differentiable(torch.autograd.Function):
         return gradient.new_zeros(context.shape).scatter_(-1, indices, gradient), None, None
 
 
-def _run(launch: Callable[..., Pair], x: torch.Tensor, k: int) -> torch.return_types.topk:
-    pair = _Differentiable.apply(x, k, launch) if needs_grad(x) else launch(x, k)  # type: ignore[no-untyped-call]
-    return torch.return_types.topk(pair)
+def _add(name: str, requires: list[str], least_cols: int, most_cols: int, most_k: int) -> None:
+    by_warps = name == "warp"
+
+    @topk.variant(
+        name,
+        requires=requires,
+        accepts=lambda x, k: _fits(x, k, least_cols, most_cols, most_k),
+        packages=["cuda-bindings"],
+    )
+    def variant(x: torch.Tensor, k: int) -> torch.return_types.topk:
+        select: Callable[..., Pair] = _Differentiable.apply if needs_grad(x) else _select
+        return torch.return_types.topk(select(x, k, by_warps))
+
+    def prepare(x: torch.Tensor, k: int) -> Callable[..., torch.return_types.topk] | None:
+        if needs_grad(x) or not x.is_contiguous():
+            return None
+        launch, named = _planned(as_rows(x)[1], k, by_warps), torch.return_types.topk
+        return lambda x, k: named(launch(x))
+
+    topk.preparers[name] = prepare
 
 
-@topk.variant(
-    "warp",
-    requires=["warp.shuffle", "warp.vote"],
-    accepts=lambda x, k: _fits(x, k, 1, cases.WARP_COLS, cases.WARP_K),
-    packages=["cuda-bindings"],
-)
-def topk_warp(x: torch.Tensor, k: int) -> torch.return_types.topk:
-    return _run(_warp, x, k)
-
-
-@topk.variant(
-    "radix",
-    requires=["warp.shuffle", "warp.redux"],
-    accepts=lambda x, k: _fits(x, k, 1, cases.BLOCK_COLS, cases.MOST_K),
-    packages=["cuda-bindings"],
-)
-def topk_radix(x: torch.Tensor, k: int) -> torch.return_types.topk:
-    return _run(_block, x, k)
-
-
-@topk.variant(
-    "segments",
-    requires=["warp.shuffle", "warp.redux"],
-    accepts=lambda x, k: _fits(x, k, cases.BLOCK_COLS + 1, _MOST_COLS, cases.MOST_K),
-    packages=["cuda-bindings"],
-)
-def topk_segments(x: torch.Tensor, k: int) -> torch.return_types.topk:
-    return _run(_block, x, k)
+_add("warp", ["warp.shuffle", "warp.vote"], 1, cases.WARP_COLS, cases.WARP_K)
+_add("radix", ["warp.shuffle", "warp.redux"], 1, cases.BLOCK_COLS, cases.MOST_K)
+_add("segments", ["warp.shuffle", "warp.redux"], cases.BLOCK_COLS + 1, _MOST_COLS, cases.MOST_K)

@@ -39,6 +39,9 @@ CASES = [_case(shape, dtype) for dtype, shape in itertools.product(DTYPES, _SHAP
 CASES += [
     _case(shape, dtype, kind="distinct", grad=True) for dtype, shape in itertools.product(DTYPES[:2], _SHAPES[:2])
 ]
+# The routers of Mixtral, Qwen3-30B-A3B and gpt-oss, and a row that only `radix` takes.
+CASES += [_case(shape, torch.float32) for shape in ((32, 8, 2), (8192, 128, 8), (4, 4000, 50))]
+CASES += [_case((4096, 128, 8), torch.float32, kind="distinct", grad=True), _case((1024, 32, 4), torch.bfloat16)]
 EDGES = [
     _case((len(KINDS) + 1, cols, k), dtype, kind="mixed", layout=layout)
     for cols, k, dtype, layout in (

@@ -1,18 +1,18 @@
 """Launching radix.cu, after maxima.cu if the rows are too long for a block."""
 
-import ctypes
 import functools
+import struct
+from collections.abc import Callable
 from ctypes import c_bool, c_longlong, c_uint
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import VECTOR_BYTES
+from kernelgate.kernels._launch import PLANS, VECTOR_BYTES, allocator
 from kernelgate.kernels._topk.cases import BLOCK_COLS
-from kernelgate.kernels._topk.rows import as_rows, is_aligned, results
+from kernelgate.kernels._topk.rows import Launch, Rows
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MAXIMA_SOURCE = SOURCE.with_name("maxima.cu")
@@ -21,10 +21,7 @@ _MOST_LEVELS = 6  # segments of 16 bring 2^31 columns within a block in five ste
 _LEVEL_COST = 4096  # a level's launch and barriers take about as long as this many elements do
 _MAXIMA_THREADS, _MAXIMA_VECTORS = 256, 4
 _UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of the mantissa, once widened to fp32
-
-
-class _Level(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("stride", c_longlong), ("cols", c_uint))
+_LEVEL = "PqI0Q"  # its address, stride and width
 
 
 class Config(NamedTuple):
@@ -87,31 +84,40 @@ def maxima_defines(dtype: torch.dtype) -> dict[str, object]:
     return {"ELEMENT": _cuda.ELEMENTS[dtype], "THREADS": _MAXIMA_THREADS, "VECTORS": _MAXIMA_VECTORS}
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(cols: int, k: int, dtype: torch.dtype, device: int) -> tuple[Config, Kernel]:
-    config = choose(cols, k, dtype.itemsize)
-    return config, _cuda.load(SOURCE, "topk_radix", device, **defines(config, dtype))
+def _maxima(rows: Rows, stride: int, cols: int, width: int, shift: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    kernel = _cuda.load(MAXIMA_SOURCE, "topk_maxima", rows.device, **maxima_defines(rows.dtype))
+    blocks = -(-(width << shift) * rows.dtype.itemsize // (_MAXIMA_THREADS * _MAXIMA_VECTORS * VECTOR_BYTES))
+    sizes = c_longlong(stride), c_uint(cols), c_uint(width), c_uint(shift), c_uint(blocks)
+    run = kernel.bound(rows.number * blocks, _MAXIMA_THREADS, *"PP", *sizes)
+    new = allocator(rows.device, (rows.number * width,), rows.dtype)
+
+    def launch(x: torch.Tensor) -> torch.Tensor:
+        maxima = new()
+        run(x.data_ptr(), maxima.data_ptr())
+        return maxima
+
+    return launch
 
 
-def _maxima(x: torch.Tensor, rows: int, level: _Level, width: int, shift: int) -> torch.Tensor:
-    maxima = x.new_empty(rows * width)
-    kernel = _cuda.load(MAXIMA_SOURCE, "topk_maxima", x.get_device(), **maxima_defines(x.dtype))
-    blocks = -(-(width << shift) * x.itemsize // (_MAXIMA_THREADS * _MAXIMA_VECTORS * VECTOR_BYTES))
-    sizes = c_longlong(level.stride), c_uint(level.cols), c_uint(width), c_uint(shift), c_uint(blocks)
-    kernel.launch(rows * blocks, _MAXIMA_THREADS, x, maxima, *sizes)
-    return maxima
+@functools.lru_cache(maxsize=PLANS)
+def planned(rows: Rows, k: int) -> Launch:
+    config = choose(rows.cols, k, rows.dtype.itemsize)
+    kernel = _cuda.load(SOURCE, "topk_radix", rows.device, **defines(config, rows.dtype))
+    levels = [(rows.stride, rows.cols), *((width, width) for width in config.widths)]
+    steps = [_maxima(rows, *level, width, config.shift) for level, width in zip(levels, config.widths, strict=False)]
+    spare = _MOST_LEVELS - len(levels) if steps else 0
+    table = _LEVEL * len(levels) + f"{spare * struct.calcsize(_LEVEL)}x"
+    sizes = c_uint(len(steps)), c_uint(config.shift), c_uint(k), c_uint(config.room)
+    by_vectors = c_bool(bool(steps) or rows.in_vectors)
+    run = kernel.bound(rows.number, config.threads, table, *"PP", *sizes, by_vectors, shared=config.shared_bytes)
+    new_values, new_indices = rows.allocators(k)
 
+    def launch(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices, tensors, fields = new_values(), new_indices(), [x], [x.data_ptr(), *levels[0]]
+        for step in steps:
+            tensors.append(step(tensors[-1]))
+            fields += tensors[-1].data_ptr(), *levels[len(tensors) - 1]
+        run(*fields, values.data_ptr(), indices.data_ptr())
+        return values, indices
 
-def launch(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = results(x, k)
-    x, rows, cols, stride = as_rows(x)
-    config, kernel = _plan(cols, k, x.dtype, x.get_device())
-    tensors, levels = [x], [_Level(x.data_ptr(), stride, cols)]
-    for width in config.widths:
-        tensors.append(_maxima(tensors[-1], rows, levels[-1], width, config.shift))
-        levels.append(_Level(tensors[-1].data_ptr(), width, width))
-    table = (_Level * _MOST_LEVELS)(*levels) if config.widths else levels[0]
-    sizes = c_uint(len(config.widths)), c_uint(config.shift), c_uint(k), c_uint(config.room)
-    by_vectors = c_bool(bool(config.widths) or is_aligned(x, cols, stride))
-    kernel.launch(rows, config.threads, table, values, indices, *sizes, by_vectors, shared=config.shared_bytes)
-    return values, indices
+    return launch

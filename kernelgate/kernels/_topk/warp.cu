@@ -58,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Share share;
   share.thread = lane, share.threads = LANES;
+  await_inputs();
   share.load(row, by_vectors);
   u32 marks = share.reaching(__shfl_sync(~0u, sort_lanes<LANES>(share.largest_key()), k - 1, LANES));
   u32 end = running_sum<LANES>(__popc(marks));

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import VECTOR_BYTES
-from kernelgate.kernels._topk.rows import as_rows, is_aligned, results
+from kernelgate.kernels._launch import PLANS, VECTOR_BYTES, can_start_early
+from kernelgate.kernels._topk.rows import Launch, Rows
 
 SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -31,19 +30,20 @@ def defines(config: Config, dtype: torch.dtype) -> dict[str, object]:
     return {"ELEMENT": _cuda.ELEMENTS[dtype], "LANES": config.lanes, "ITEMS": config.items}
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(cols: int, k: int, dtype: torch.dtype, device: int) -> tuple[Kernel, int, bool]:
-    config = choose(cols, k)
-    kernel = _cuda.load(SOURCE, "topk_warp", device, **defines(config, dtype))
+@functools.lru_cache(maxsize=PLANS)
+def planned(rows: Rows, k: int) -> Launch:
+    config = choose(rows.cols, k)
+    kernel = _cuda.load(SOURCE, "topk_warp", rows.device, **defines(config, rows.dtype))
     # Vectors would put a very short row in too few lanes to give a bound.
-    return kernel, _THREADS // config.lanes, cols * dtype.itemsize >= 2 * k * VECTOR_BYTES
+    by_vectors = c_bool(rows.in_vectors and rows.cols * rows.dtype.itemsize >= 2 * k * VECTOR_BYTES)
+    sizes = c_longlong(rows.number), c_longlong(rows.stride), c_uint(rows.cols), c_uint(k)
+    blocks = -(-rows.number // (_THREADS // config.lanes))
+    run = kernel.bound(blocks, _THREADS, *"PPP", *sizes, by_vectors, early=can_start_early(rows.device))
+    new_values, new_indices = rows.allocators(k)
 
+    def launch(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices = new_values(), new_indices()
+        run(x.data_ptr(), values.data_ptr(), indices.data_ptr())
+        return values, indices
 
-def launch(x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    values, indices = results(x, k)
-    x, rows, cols, stride = as_rows(x)
-    kernel, rows_in_block, fills_lanes = _plan(cols, k, x.dtype, x.get_device())
-    by_vectors = c_bool(fills_lanes and is_aligned(x, cols, stride))
-    sizes = c_longlong(rows), c_longlong(stride), c_uint(cols), c_uint(k)
-    kernel.launch(-(-rows // rows_in_block), _THREADS, x, values, indices, *sizes, by_vectors)
-    return values, indices
+    return launch
