@@ -13,18 +13,15 @@ import contextlib
 import functools
 import importlib
 import json
-import math
 import multiprocessing
 import os
-import random
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from in_turn import GPU, Work, captured, copies, device_microseconds, host_microseconds, sets_for
 
 import kernelgate
 from kernelgate.flags.ops import Op
@@ -33,13 +30,10 @@ from kernelgate.kernels._norm import rms_norm
 from kernelgate.kernels._rope import rope
 from kernelgate.trials.calls import tensors
 
-GPU = torch.device("cuda:0")
 TOKENS = 8192
 PASSES = {"forward": (TOKENS, False), "both ways": (TOKENS, True), "1 token": (1, False)}
 FORCED = dict.fromkeys(("rms_norm", "rope", "swiglu", "geglu"), "fused")
 RIVALS = ("torch", "compiled", "liger")
-
-Work = list[Callable[[], object]]  # one call for each set of operands
 
 
 class Workload(NamedTuple):
@@ -76,10 +70,6 @@ _turn = _FORK.Lock()
 _ready = None  # a barrier, once the number of workloads is known
 
 
-def sets_for(traffic: float) -> int:
-    return min(64, max(3, math.ceil(8 * torch.cuda.get_device_properties(GPU).L2_cache_size / traffic)))
-
-
 def traffic_of(op: Op, case: dict, tokens: int, backward: bool) -> float:
     return op.spec.bytes(**{"dtype": "bfloat16"} | case, tokens=tokens, grad=backward)
 
@@ -101,56 +91,6 @@ def calls(function: Callable, op: Op, case: dict, tokens: int, backward: bool, c
         return lambda: (outputs := function(**call), torch.autograd.grad(outputs, inputs, incoming))
 
     return [one() for _ in range(count)]
-
-
-def copies(traffic: float, count: int) -> dict[str, Work]:
-    """As many bytes moved by the driver, and by a kernel. The faster is the ceiling."""
-    sources = [torch.randn(int(traffic) // 8, device=GPU) for _ in range(count)]
-    return {"memcpy": [source.clone for source in sources], "copy kernel": [source.neg for source in sources]}
-
-
-def captured(work: Work) -> torch.cuda.CUDAGraph:
-    """By hand, since `torch.cuda.graph` would empty the allocator's cache each time."""
-    work[0]()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        results = [call() for call in work]  # held, so that each call writes to memory of its own
-        graph.capture_end()
-    del results
-    return graph
-
-
-def device_microseconds(graphs: dict[str, torch.cuda.CUDAGraph], count: int, rounds: int = 15) -> dict[str, float]:
-    """For one of the `count` calls in each graph. An untimed replay goes first, and keeps the GPU behind the host."""
-    events = {name: [] for name in graphs}
-    for _ in range(rounds):
-        for name in random.sample(list(graphs), len(graphs)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            graphs[name].replay()
-            start.record()
-            graphs[name].replay()
-            graphs[name].replay()
-            end.record()
-            events[name].append((start, end))
-    torch.cuda.synchronize()
-    return {
-        name: statistics.median(1e3 * start.elapsed_time(end) for start, end in pairs) / (2 * count)
-        for name, pairs in events.items()
-    }
-
-
-def host_microseconds(sides: dict[str, Work], rounds: int = 9) -> dict[str, float]:
-    samples = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name in random.sample(list(sides), len(sides)):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for call in sides[name]:
-                call()
-            samples[name].append((time.perf_counter() - start) * 1e6 / len(sides[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def prepare(op: Op, case: dict, liger: Callable) -> tuple[dict[str, Callable], dict[str, str]]:
