@@ -1,6 +1,6 @@
 """The messages between the service and its worker, which runs in the stack's interpreter. Each is a line of JSON.
 
-    service → worker    a Setup, and then each Task when its turn has come
+    service → worker    a Setup; Go, if it was started ahead; and then each Task when its turn has come
     worker → service    Ready, and then for each task any number of Blames and one Finished
 
 A new kind of task is a class here, a member of `Task`, and a function in `worker/tasks.py`.
@@ -23,6 +23,11 @@ class Setup(TypedDict):
     helpers: list[str]  # folders of what probes need and the stack lacks
     expected: Versions  # a candidate's packages, which must be the ones that load
     base: str  # the interpreter that a candidate is compared with, or else this one
+    ahead: bool  # with torch imported, wait for Go before anything reads the modules or the flags
+
+
+class Go(TypedDict):
+    go: Literal[True]
 
 
 class FeatureSpec(TypedDict, total=False):
@@ -126,6 +131,7 @@ class TimeTask(_OpTask):
     rival: str
     purpose: str
     public: bool  # call the op itself, which must choose the variant
+    captured: NotRequired[bool]  # replay each side from a CUDA graph
 
 
 class BenchmarkTask(_OpTask):

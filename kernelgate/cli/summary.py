@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from kernelgate.cli.terminal import line, table
+from kernelgate.flags import graphs
 from kernelgate.service.core import pairing
 from kernelgate.service.core.errors import UNREACHABLE
 from kernelgate.service.core.report import Entry, Report
@@ -95,14 +96,14 @@ def _features(probes: Sequence[Entry]) -> None:
 def _op_flips(flips: Sequence[Entry], benchmarks: Sequence[Entry]) -> None:
     groups = defaultdict(list)
     for flip in flips:
-        groups[flip["flag"], flip["old"], flip["new"], flip["taken_back"]].append(flip)
+        groups[flip["flag"], flip["old"], flip["new"], flip["taken_back"], graphs.is_entry(flip["bucket"])].append(flip)
     rows = []
-    for (op, old, new, taken_back), members in groups.items():
+    for (op, old, new, taken_back, captured), members in groups.items():
         buckets = {flip["bucket"] for flip in members}
         reruns = [b for b in benchmarks if (b["op"], b["before"], b["variant"]) == (op, old, new)]
         reruns = [rerun for rerun in reruns if rerun["bucket"] in buckets]
         gain = members[0]["reason"] if taken_back or not reruns else _gain(reruns)
-        rows.append((op, f"{old} → {new}", _count(len(buckets), "bucket"), gain))
+        rows.append((op, f"{old} → {new}", _count(len(buckets), "bucket") + graphs.SUFFIX * captured, gain))
     table("Flips", rows)
 
 
@@ -124,7 +125,7 @@ def _closing(report: Report) -> str:
     tried = {stack["candidate"] for entry in report.candidates for stack in entry.get("stacks", [])}
     kept = [flip for flip in report.flips if not flip["taken_back"] and flip["stack"] not in tried]
     features = Counter(flip["new"] for flip in kept if not flip["bucket"])
-    buckets = len(kept) - features.total()
+    buckets = len({(flip["stack"], flip["flag"], graphs.bucket_of(flip["bucket"])) for flip in kept if flip["bucket"]})
     counts = [
         (sum(event["kind"] == "new" for event in report.releases), "new release", ""),
         (features[True], "feature", " turned on"),

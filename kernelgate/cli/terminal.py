@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 from rich import progress
@@ -64,10 +65,10 @@ def dump(value: object) -> None:
 
 
 class Bars(Progress):
-    """A bar for the stage in hand. Where stderr is a log, a line for each stage instead."""
+    """A bar for the stage in hand. Where stderr is a log, a line for each stage, with when it began."""
 
     def __init__(self) -> None:
-        self._console = console(stderr=True)
+        self._console, self._start = console(stderr=True), time.monotonic()
         columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
         # Redrawn seldom, since a child may be timing the CPU.
         self._bars = progress.Progress(
@@ -76,7 +77,7 @@ class Bars(Progress):
 
     def begin(self, stage: str, steps: int) -> None:
         if not self._console.is_terminal:
-            self.say(f"{stage} ({steps})")
+            self.say(f"{stage} ({steps}), at {time.monotonic() - self._start:.0f} s")
             return
         for task in self._bars.task_ids:
             self._bars.remove_task(task)

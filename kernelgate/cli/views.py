@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kernelgate.cli import tuning_views
 from kernelgate.cli.summary import stack_heading, stack_title
 from kernelgate.cli.terminal import line, minute, table
+from kernelgate.flags import graphs
 from kernelgate.service.core.report import Entry, Report
 from kernelgate.status import FAILURES
 
@@ -151,7 +152,7 @@ def _op(entry: Entry) -> None:
         (row["variant"], f"{most:,}", bucket)
         for row in entry["variants"]
         for bucket, most in row["limits"].items()
-        if entry["value"].get(bucket) == row["variant"]
+        if row["variant"] in (entry["value"].get(bucket), entry["value"].get(graphs.entry(bucket)))
     ]
     table("Checked up to this many elements; larger calls run the baseline", limits, right=(1,))
     rows = [

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelgate.flags import autocast, buckets, lookup, tracing
+from kernelgate.flags import autocast, buckets, graphs, lookup, tracing
 from kernelgate.flags.known_ops import KnownOp
 from kernelgate.flags.overrides import BASELINE
 
@@ -17,10 +17,10 @@ class _Plain(NamedTuple):
     bucket: str
 
 
-def choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
+def choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any], *, in_graph: bool = False) -> tuple[str, str]:
     """The variant's name or "baseline", and the `autocast` plan to follow, if there is one."""
     try:
-        return _choose(op, args, kwargs)
+        return _choose(op, args, kwargs, in_graph)
     except lookup.FlagsWarning:  # the program asked for warnings to be errors
         raise
     except Exception as error:
@@ -29,11 +29,17 @@ def choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
         return BASELINE, ""
 
 
+def for_graph(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str] | None:
+    """As `choose`, for this call in a CUDA graph. None if the op's flag says nothing of those."""
+    return choose(op, args, kwargs, in_graph=True) if lookup.has_graph_entries(op) else None
+
+
 def bucket(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Under autocast it is that of the plain call which this one equals, if a check has found one."""
     facts, device = op.describe(args, kwargs)
     found = _as_plain(op, device, args, kwargs)
-    return found.bucket if found else buckets.label(facts)
+    name = found.bucket if found else buckets.label(facts)
+    return graphs.entry(name) if graphs.is_capturing() and lookup.winner(op, graphs.entry(name), device) else name
 
 
 def first_to_accept(op: KnownOp, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -54,7 +60,7 @@ def has_flag(op: KnownOp) -> bool:
     return op.captured.problem() is None and (newest is op or _code(newest) == _code(op))
 
 
-def _choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
+def _choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any], in_graph: bool) -> tuple[str, str]:
     if (forced := lookup.forced(op)) is not None:
         return first_to_accept(op, forced, args, kwargs), ""
     if tracing.is_tracing() or tracing.has_proxy((*args, *kwargs.values())):
@@ -62,20 +68,23 @@ def _choose(op: KnownOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     call = op.read(args, kwargs)
     device, asked = call.device(), asked_for(op, args, kwargs)
     names = op.allowed(asked, device) if asked else []
-    name = first_to_accept(op, names + _winners(op, call), args, kwargs)
+    name = first_to_accept(op, names + _winners(op, call, in_graph), args, kwargs)
     if name != BASELINE or call.problem or (plain := _as_plain(op, device, args, kwargs)) is None:
         return name, ""
     with autocast.off(call.torch, plain.plan):
-        name = first_to_accept(op, _winners(op, plain.call), *plain.arguments)
+        name = first_to_accept(op, _winners(op, plain.call, in_graph), *plain.arguments)
     return name, "" if name == BASELINE else plain.plan
 
 
-def _winners(op: KnownOp, call: buckets.Reader) -> list[str]:
+def _winners(op: KnownOp, call: buckets.Reader, in_graph: bool) -> list[str]:
     """Those of the call's bucket that were checked on tensors as large as its own, the best first."""
     if call.problem is not None or not has_flag(op):
         return []
     name, device = buckets.label(call.facts(op.captured.digest())), call.device()
-    limits = {variant: lookup.limit(op, name, variant, device) for variant in lookup.ranking(op, name, device)}
+    ranking = lookup.ranking(op, name, device)
+    if in_graph and (own := lookup.winner(op, graphs.entry(name), device)):
+        ranking = [] if own == BASELINE else lookup.ranking(op, graphs.entry(name), device) + ranking
+    limits = {variant: lookup.limit(op, name, variant, device) for variant in ranking}
     largest = max((tensor.numel() for tensor in call.all_tensors), default=0)
     return [variant for variant, most in limits.items() if most is None or largest <= most]
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from kernelgate.flags import environment, known_ops, overrides
+from kernelgate.flags import environment, graphs, known_ops, overrides
 from kernelgate.flags.known_ops import KnownOp
 from kernelgate.flags.overrides import Layer, Setting
 from kernelgate.flags.tracing import constant_when_compiled
@@ -138,6 +138,18 @@ def ranking(op: KnownOp, bucket: str, device: object) -> list[str]:
     ]
 
 
+def winner(op: KnownOp, bucket: str, device: object) -> str | None:
+    """What the flag has under this name, whether or not it may run."""
+    stacks, _ = stacks_at(device)
+    return next(iter(stacks[0].ranking(op.name, bucket)), None) if len(stacks) == 1 else None
+
+
+def has_graph_entries(op: KnownOp) -> bool:
+    """On any of this machine's stacks, as far as this process has had to read them. It warns of nothing."""
+    stacks = state.loaded.table.stacks(None)[0] if state.loaded.table else []
+    return any(op.name in stack.with_graph_entries for stack in stacks)
+
+
 def limit(op: KnownOp, bucket: str, variant: str, device: object) -> int | None:
     """The most elements that a tensor argument may have, if a variant wasn't checked to the top of its bucket."""
     limits = (stack.limit(op.name, bucket, variant) for stack in stacks_at(device)[0])
@@ -155,9 +167,9 @@ def autocast_casts(op: KnownOp, device: object) -> dict[str, dict[str, list[str]
 
 
 def won_buckets(op: KnownOp, device: object) -> list[str]:
-    """The buckets that have a winner on any stack at `device`."""
+    """The buckets that have a winner for eager calls on any stack at `device`."""
     flags = [stack.value(op.name) for stack in stacks_at(device)[0]]
-    return [bucket for flag in flags if isinstance(flag, dict) for bucket in flag]
+    return [bucket for flag in flags if isinstance(flag, dict) for bucket in flag if not graphs.is_entry(bucket)]
 
 
 @constant_when_compiled

@@ -15,6 +15,7 @@ from kernelgate.flags import (
     choice,
     compiled,
     environment,
+    graphs,
     lookup,
     memo,
     objects,
@@ -139,18 +140,17 @@ class Op(Generic[P, R]):
         """The name of the variant that this call would run, or "baseline"."""
         if self._is_compiling():
             return compiled.choose(self, args, kwargs)[0]
-        name = choice.choose(self, args, kwargs)[0]
+        name = choice.choose(self, args, kwargs, in_graph=graphs.is_capturing())[0]
         return BASELINE if name in self.stopped else name
 
     def serving(self, /, *args: P.args, **kwargs: P.kwargs) -> Callable[P, R] | None:
-        """What would run this eager call, or None for the baseline. A recording counts the call then."""
+        """What would run this uncompiled call, or None for the baseline. A recording counts the call then."""
         try:
             function = self.memo[_SERVING, self._key(*args, **kwargs)]
         except _NOT_REMEMBERED:
             function = self._remember(args, kwargs, serving=True)
-        if count := getattr(function, "count_call", None):
-            count()
-            return None
+        while stands_for := getattr(function, "stands_for", None):
+            function = stands_for()
         return None if function is self.baseline else function
 
     def allowed(self, names: Sequence[str], device: object) -> list[str]:
@@ -217,10 +217,33 @@ class Op(Generic[P, R]):
 
     def _remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, serving: bool = False) -> Callable[..., R]:
         remembered = self.memo  # taken first: if the flags change meanwhile, the choice goes to a discarded memo
-        name, plan = choice.choose(self, args, kwargs)
-        function = self.function(name)
+        name, plan = eager = choice.choose(self, args, kwargs)
         if (torch := tracing.loaded_torch()) is None or tracing.is_tracing():
-            return self.baseline if name in self.stopped else function
+            return self.baseline if name in self.stopped else self.function(name)
+        function = self._ready(torch, name, plan, args, kwargs, serving=serving)
+        if (in_graph := choice.for_graph(self, args, kwargs)) and in_graph != eager:
+            prepare = functools.partial(self._ready, torch, *in_graph, serving=serving)
+            if in_graph[0] != BASELINE and _verified_every():
+                from kernelgate.flags import verifying
+
+                verifying.rehearse(torch, self, in_graph[0], prepare, args, kwargs)
+            function = graphs.either(torch, function, prepare, self.baseline if in_graph[0] == BASELINE else None)
+        if len(remembered) >= memo.MOST_KEYS:
+            remembered.clear()
+        for_complex = True in self._keys or memo.has_complex(torch, (*args, *kwargs.values()))
+        if for_complex not in self._keys:
+            self._keys[for_complex] = memo.key_maker(torch, self.baseline, for_complex=for_complex)
+            self._is_compiling = tracing.dynamo_test()
+        self._key = key = self._keys[for_complex]
+        with contextlib.suppress(*memo.NO_KEY):  # such a call is chosen for afresh each time
+            remembered[(_SERVING, key(*args, **kwargs)) if serving else key(*args, **kwargs)] = function
+        return function
+
+    def _ready(
+        self, torch: Any, name: str, plan: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, serving: bool
+    ) -> Callable[..., R]:
+        """What runs this choice for all calls with this one's key."""
+        function = self.function(name)
         if not (autocast.has_casts(plan) or (serving and name == BASELINE)):
             with autocast.off(torch, plan) if plan else contextlib.nullcontext():
                 function = self.prepared(name, args, kwargs)
@@ -236,15 +259,6 @@ class Op(Generic[P, R]):
             from kernelgate.flags import verifying
 
             function = verifying.watched(torch, self, name, function, every)
-        if len(remembered) >= memo.MOST_KEYS:
-            remembered.clear()
-        for_complex = True in self._keys or memo.has_complex(torch, (*args, *kwargs.values()))
-        if for_complex not in self._keys:
-            self._keys[for_complex] = memo.key_maker(torch, self.baseline, for_complex=for_complex)
-            self._is_compiling = tracing.dynamo_test()
-        self._key = key = self._keys[for_complex]
-        with contextlib.suppress(*memo.NO_KEY):  # such a call is chosen for afresh each time
-            remembered[(_SERVING, key(*args, **kwargs)) if serving else key(*args, **kwargs)] = function
         return function
 
 

@@ -62,7 +62,11 @@ class _Recorder:
             count()
             return function(*args, **kwargs)
 
-        counted.count_call = count  # type: ignore[attr-defined]  # for `Op.serving`
+        def uncounted() -> Callable[..., R]:
+            count()
+            return function
+
+        counted.stands_for = uncounted  # type: ignore[attr-defined]  # for `Op.serving`
         return counted
 
     def tally(self, op: KnownOp, device: str, bucket: str, call: str, problem: str) -> _Tally:

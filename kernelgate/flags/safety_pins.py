@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from kernelgate.flags import file
+from kernelgate.flags import file, graphs
+from kernelgate.flags.overrides import BASELINE
 
 
 def model_of(description: Mapping[str, str]) -> str | None:
@@ -17,7 +18,8 @@ def applied(entry: file.StackFlags, pins: file.SafetyPins) -> file.StackFlags:
         pinned = ops.get(op, [])
         if isinstance(pinned, bool) or isinstance(winners, bool):
             return {}
-        return {bucket: variant for bucket, variant in winners.items() if bucket not in pinned}
+        kept = {name: one for name, one in winners.items() if not any(graphs.holds(pin, name) for pin in pinned)}
+        return kept | {pin: BASELINE for pin in pinned if graphs.bucket_of(pin) in kept}
 
     flags = entry["flags"] | dict.fromkeys(off, False) | {op: left(op, entry["flags"].get(op, {})) for op in ops}
     earlier = {

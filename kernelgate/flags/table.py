@@ -1,9 +1,10 @@
 """The flags of every stack that this process can see, read once."""
 
+import functools
 import sys
 from collections.abc import Callable
 
-from kernelgate.flags import file, gpus, source
+from kernelgate.flags import file, gpus, graphs, source
 from kernelgate.flags.loading import Found, Loader
 from kernelgate.flags.packages import Installed
 from kernelgate.flags.stack import identify
@@ -25,6 +26,14 @@ class StackTable:
         if not isinstance(winners, dict) or bucket not in winners:
             return []
         return [winners[bucket], *basis.get("fallbacks", {}).get(bucket, [])]
+
+    @functools.cached_property
+    def with_graph_entries(self) -> set[str]:
+        """The ops that have an answer for captured calls, in any version."""
+        entry = self.found.entry
+        earlier = [(op, one["value"]) for op, versions in entry.get("earlier", {}).items() for one in versions.values()]
+        flags = [*entry["flags"].items(), *earlier]
+        return {op for op, value in flags if isinstance(value, dict) and any(map(graphs.is_entry, value))}
 
     def outdated(self, op: str) -> dict[str, str]:
         """The variants whose optional package has changed or gone since they were checked, each with what it was."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelgate.flags import call_text, checkpointing, lookup, provenance, record_file, source, verify_file
+from kernelgate.flags import call_text, checkpointing, graphs, lookup, provenance, record_file, source, verify_file
 from kernelgate.flags.known_ops import KnownOp
 from kernelgate.flags.packages import Installed
 
@@ -74,7 +74,7 @@ def watched(torch: Any, op: KnownOp, name: str, function: Callable[..., Any], ev
             return op.baseline(*args, **kwargs)
         if name not in op.stopped:
             is_due = not checkpointing.is_recomputing(torch) and (_is_due(next(tally.calls), every) or thread.due)
-            if not is_due or _is_capturing(torch):
+            if not is_due or graphs.is_capturing():
                 return function(*args, **kwargs)
             found: Finding = _live().verify(op, name, function, args, kwargs)
             _note(torch, op, name, tally, found, (args, kwargs))
@@ -87,6 +87,18 @@ def watched(torch: Any, op: KnownOp, name: str, function: Callable[..., Any], ev
             return op.baseline(*args, **kwargs)
 
     return call
+
+
+def rehearse(
+    torch: Any, op: KnownOp, name: str, prepare: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Nothing can be compared in a capture. So a variant that runs only there is, on the eager call that warms up.
+
+    Its result is dropped, which only a call that writes nothing and records no gradients allows.
+    """
+    if not (op.written or torch.is_grad_enabled() or thread.aside or name in op.stopped or graphs.is_capturing()):
+        with marked("due"):
+            prepare(args, kwargs)(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -109,10 +121,6 @@ def _is_due(count: int, every: int) -> bool:
     """The first call, and one in each later run of `every`. Its place moves, or it might always be the same layer's."""
     run, place = divmod(count, every)
     return place == (run * _GOLDEN % 2**64 * every) >> 64
-
-
-def _is_capturing(torch: Any) -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _note(torch: Any, op: KnownOp, name: str, tally: _Tally, found: Finding, arguments: tuple[Any, Any]) -> None:

@@ -13,11 +13,12 @@ from kernelgate.flags.ops import Case, Op
 from kernelgate.status import Status
 from kernelgate.trials import ragged, resources, stress
 from kernelgate.trials.calls import Call, synchronize, tensors
-from kernelgate.trials.numerics import Mismatch, require_close
+from kernelgate.trials.numerics import Mismatch
 from kernelgate.trials.runs import (
     Blame,
     Run,
     compare,
+    compare_gradients,
     gradients,
     is_alive,
     is_tracked,
@@ -187,14 +188,7 @@ class _Check:
             w is not None and not is_tracked(r, forward) for w, r in zip(weights, forward.results, strict=True)
         ):
             raise _ForwardOnly("the inputs need gradients, and one of its results has none")
-        wanted = gradients(reference(self.op, call, self.device), weights) or expected
-        for name, mine, theirs, right in zip(call.names(self.op), got, expected, wanted, strict=True):
-            if mine is None and theirs is not None and needed:
-                raise Mismatch(f"it gives no gradient for {name}")
-            if mine is not None:
-                theirs = torch.zeros_like(mine) if theirs is None else theirs
-                what = f"the gradient of {name}"
-                require_close(what, mine, theirs, theirs if right is None else right, self.op.spec.tolerance)
+        compare_gradients(self.op, call, got, expected, weights, self.device, needed=needed)
         return True
 
 

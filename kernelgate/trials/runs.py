@@ -79,6 +79,28 @@ def compare(op: Op[..., Any], call: Call, got: Run, baseline: Run, device: torch
     return max(errors)
 
 
+def compare_gradients(
+    op: Op[..., Any],
+    call: Call,
+    got: Gradients,
+    baseline: Gradients,
+    weights: Gradients,
+    device: torch.device,
+    *,
+    needed: bool,
+) -> None:
+    """Raises Mismatch. Unless they are `needed`, a variant may leave some out."""
+    wanted = gradients(reference(op, call, device), weights) or baseline
+    for name, mine, theirs, right in zip(call.names(op), got, baseline, wanted, strict=True):
+        if mine is None and theirs is not None and needed:
+            raise Mismatch(f"it gives no gradient for {name}")
+        if mine is not None:
+            theirs = torch.zeros_like(mine) if theirs is None else theirs
+            require_close(
+                f"the gradient of {name}", mine, theirs, theirs if right is None else right, op.spec.tolerance
+            )
+
+
 def described(run: Run) -> list[tuple[int, str]]:
     """Each result's position and its name in a message. A reference needn't write to an `out` that is also returned."""
     outputs = len(leaves(run.output))

@@ -22,10 +22,12 @@ Sides = dict[str, Callable[[], object]]
 Restore = Callable[[], None] | None  # puts back what a call wrote to its inputs
 
 _BUDGET = 2.0  # seconds of samples, beyond which a slow op gets fewer blocks
+_REPLAY_BUDGET = 0.1  # the same for graphs, whose every sample holds several calls
 _WINDOW, _WARM_AT_LEAST, _WARM_AT_MOST = 0.025, 0.1, 2.0  # seconds
-_STAYS_WARM, _WARM_WINDOW = 0.1, 0.01  # seconds: a GPU that was timed this lately hasn't lowered its clocks
+_STAYS_WARM, _WARM_WINDOW = 0.5, 0.01  # seconds: a GPU that was timed this lately hasn't lowered its clocks
 _FEWEST_EAGER_BLOCKS = 4  # they give a median, and no interval
 _LAUNCHES_PER_READING = 32
+_HEAD_START = 60_000  # the GPU's cycles, of about the time in which the host queues one replay
 
 _busy_until: dict[torch.device, float] = {}
 
@@ -54,18 +56,54 @@ def compare(
         if not steady:
             raise Unanswerable("the GPU's pace didn't settle")
         clocks: list[dict[str, Any]] = []
-        found = blocks.measure_until_plain(
-            functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore), count, rng
-        )
+        flushes = _flushes(sides, device)
+        on_gpu = functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore, flushes=flushes)
+        found = blocks.measure_until_plain(on_gpu, count, rng)
         wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds), restore=restore)
         most = _FEWEST_EAGER_BLOCKS if blocks.is_behind(found) else blocks.FEWEST_BLOCKS  # it has lost already
         eager = blocks.measure_until_plain(wall, most, rng, _FEWEST_EAGER_BLOCKS)
         _busy_until[device] = time.perf_counter()
     finally:
         gc.enable()
-    if reasons := UNSTEADY & {reason for reading in clocks for reason in reading["throttled"]}:
-        raise Unanswerable(f"the GPU's clocks weren't steady ({', '.join(sorted(reasons))})")
+    _require_steady(clocks)
     return {"blocks": found, "eager_blocks": eager, "steady": steady, "clocks": clocks}
+
+
+def compare_replays(
+    a: Callable[[], object],
+    b: Callable[[], object],
+    calls: int,
+    device: torch.device,
+    monitor: Monitor | None,
+    restore: Restore = None,
+) -> dict[str, Any]:
+    """As `compare`, for the replays of two graphs that each hold so many calls. There is no launch cost to add."""
+    sides, clocks = {"A": a, "B": b}, list[dict[str, Any]]()
+    _forget_persisting_lines(device)
+    seconds, steady = _warm_up(sides, device)
+    if not steady:
+        raise Unanswerable("the GPU's pace didn't settle")
+
+    def time_each(order: str) -> list[float]:
+        events = _events(order)
+        torch.cuda._sleep(_HEAD_START * len(order))  # or the GPU would wait for the host between two events
+        for side, (start, end) in zip(order, events, strict=True):
+            if restore:
+                restore()
+            start.record()
+            sides[side]()
+            end.record()
+        if monitor:
+            events[len(events) // 2][0].synchronize()
+            clocks.append(monitor.read())
+        synchronize(device)
+        return [1e3 * start.elapsed_time(end) / calls for start, end in events]
+
+    count = max(blocks.FEWEST_BLOCKS, min(blocks.BLOCKS, int(_REPLAY_BUDGET / (4 * seconds))))
+    found = blocks.measure_until_plain(time_each, count, random.Random())
+    _busy_until[device] = time.perf_counter()
+    _require_steady(clocks)
+    return {"blocks": found, "eager_blocks": found, "steady": steady, "clocks": clocks}
 
 
 def sampler(
@@ -84,12 +122,17 @@ def sampler(
     return take
 
 
-def workload(op: Op[..., Any], function: Callable[..., Any], call: Call) -> Callable[[], object]:
-    """The call as a program would make it: with its backward pass, if the inputs need gradients."""
+def workload(
+    op: Op[..., Any], function: Callable[..., Any], call: Call, shared: list[torch.Tensor] | None = None
+) -> Callable[[], object]:
+    """The call as a program would make it: with its backward pass, if the inputs need gradients.
+
+    Workloads that are given one list have the same incoming gradients, which the first to run draws.
+    """
     inputs = [tensor for tensor in tensors(call) if tensor.requires_grad]
     if not inputs:
         return functools.partial(function, *call.args, **call.kwargs)
-    weights: list[torch.Tensor] = []
+    weights = [] if shared is None else shared
     copied = [tensor for tensor in call.mutable(op) if tensor.requires_grad]  # autograd refuses a write to a leaf
 
     def forward_and_backward() -> object:
@@ -157,12 +200,10 @@ def _gpu_times(
     clocks: list[dict[str, Any]],
     order: str,
     restore: Restore = None,
+    flushes: int = 0,
 ) -> list[float]:
-    """Each launch between two events, after L2 is flushed."""
-    flush, flush_seconds = _flusher(device)
-    # The flush also keeps the GPU behind the host, so that no launch cost falls between the events.
-    flushes = min(50, math.ceil(2 * (max(map(_host_seconds, sides.values())) + 2e-5) / flush_seconds))
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in order]
+    """Each launch between two events, after L2 is flushed so many times, or as often as it takes."""
+    flush, flushes, events = _flusher(device)[0], flushes or _flushes(sides, device), _events(order)
     stream = torch.cuda.current_stream(device)
     for index, (side, (start, end)) in enumerate(zip(order, events, strict=True), 1):
         if restore:
@@ -177,6 +218,21 @@ def _gpu_times(
             clocks.append(monitor.read())
     synchronize(device)
     return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _flushes(sides: Sides, device: torch.device) -> int:
+    """Enough to keep the GPU behind the host, so that no launch cost falls between the events."""
+    flush_seconds = _flusher(device)[1]
+    return min(50, math.ceil(2 * (max(map(_host_seconds, sides.values())) + 2e-5) / flush_seconds))
+
+
+def _events(order: str) -> list[tuple[torch.cuda.Event, torch.cuda.Event]]:
+    return [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in order]
+
+
+def _require_steady(clocks: list[dict[str, Any]]) -> None:
+    if reasons := UNSTEADY & {reason for reading in clocks for reason in reading["throttled"]}:
+        raise Unanswerable(f"the GPU's clocks weren't steady ({', '.join(sorted(reasons))})")
 
 
 def _forget_persisting_lines(device: torch.device) -> None:

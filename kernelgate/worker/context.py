@@ -20,6 +20,7 @@ class Context:
         self.gpu, self._helpers, self._send = gpu, helpers, send
         self.device = "cuda:0" if gpu else "cpu"  # the job's GPU is the first that is visible
         self.at_fault: BaseException | None = None
+        self.is_spent = False  # a task has left the process unfit for another
         self.installed = Installed()  # before any helper is on the path
         self._others_load, self._next_look = 0, 0.0
 

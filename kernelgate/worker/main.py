@@ -42,7 +42,11 @@ def main(results_fd: int) -> None:
     context = Context(job["gpu"], job["helpers"], send, job["base"])
     candidate = Expectation(job["expected"])
     if job["torch"]:
-        _import_torch()
+        _import_torch("torch")
+    if job["ahead"]:
+        _import_torch("torch.fx.experimental.symbolic_shapes")  # a first backward pass would spend a second on it
+        if next(requests, None) is None:
+            os._exit(0)
     for module in job["modules"]:
         file_trace.import_module(module)
     send({"event": "ready"})
@@ -52,7 +56,7 @@ def main(results_fd: int) -> None:
         result = op_files.attested(task, functools.partial(_run, context, task))
         # After a fault nothing in this process can be trusted, least of all its CUDA context.
         is_well = _gpu_is_well()
-        last = result["status"] in FAILURES or not is_well
+        last = result["status"] in FAILURES or not is_well or context.is_spent
         if _may_be_for_want_of_memory(result, is_well) and resource_errors.is_crowded_out(context):
             result = {"status": Status.UNKNOWN, "reason": f"out of memory, which other work holds ({result['reason']})"}
         if intruder := candidate.intruder():
@@ -63,11 +67,11 @@ def main(results_fd: int) -> None:
     os._exit(0)  # a variant may have left threads behind
 
 
-def _import_torch() -> None:
+def _import_torch(module: str) -> None:
     """A fifth of its time would go on searching for garbage, and a check starts many workers."""
     gc.disable()
     with contextlib.suppress(Exception):  # the task that needs it will say why it can't be imported
-        importlib.import_module("torch")
+        importlib.import_module(module)
     gc.freeze()
     gc.enable()
 

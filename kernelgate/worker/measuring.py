@@ -6,16 +6,20 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from kernelgate.benchmarks import registry as benchmarks
 from kernelgate.flags import lookup
 from kernelgate.flags.stress_kinds import KINDS
 from kernelgate.probes import support
 from kernelgate.protocol import Answer, BenchmarkTask, CheckTask, SampleTask, TimeTask
+from kernelgate.status import Status
 from kernelgate.trials import blocks
 from kernelgate.worker import catalogue
 from kernelgate.worker.context import Context
+
+if TYPE_CHECKING:
+    from kernelgate.trials.calls import Call
 
 _PTXAS = os.environ.get("TRITON_PTXAS_PATH")  # as the job set it
 _passed: dict[object, set[Hashable]] = defaultdict(set)
@@ -38,6 +42,8 @@ def check(context: Context, task: CheckTask) -> Answer:
         )
     else:
         found = correctness.check(op, task["variant"], case, device, context.blame, scope)
+    if context.gpu and "details" in found:
+        found["details"]["on_gpu"] = True
     return cast(Answer, found) | {"redirected": os.environ.get("TRITON_PTXAS_PATH") != _PTXAS}
 
 
@@ -52,6 +58,8 @@ def time(context: Context, task: TimeTask) -> Answer:
     op, device = lookup.registry[task["op"]], torch.device(context.device)
     case = catalogue.case(op, task["case"])
     torch.seed()
+    if task.get("captured"):
+        return _time_captured(context, task, [Call.make(op, case, device).copy() for _ in range(1 + task["public"])])
     call = Call.make(op, case, device).copy()
     if task["public"] and (chosen := call.run(op.chosen)) != task["variant"]:
         raise ValueError(f"with the new flags, {op.name} chose {chosen} and not {task['variant']}")
@@ -63,6 +71,22 @@ def time(context: Context, task: TimeTask) -> Answer:
         challenger = op if task["public"] else op.prepared(task["variant"], call.args, call.kwargs)
         a, b = (timing.workload(op, function, call) for function in (rival, challenger))
         return {"details": timing.compare(a, b, device, context.monitor, restore) | work}
+
+
+def _time_captured(context: Context, task: TimeTask, calls: "list[Call]") -> Answer:
+    import torch
+
+    from kernelgate.trials import replays
+
+    op, rival, variant = lookup.registry[task["op"]], task["rival"], task["variant"]
+    with context.blame():
+        a = replays.Side(rival, op.prepared(rival, *calls[0]), Status.DECLINED)
+        b = replays.Side(variant, op if task["public"] else op.prepared(variant, *calls[0]), Status.UNSUPPORTED)
+        try:
+            return {"details": replays.compare(op, a, b, calls, torch.device(context.device), context.monitor)}
+        except replays.Uncapturable as why:
+            context.is_spent = why.is_fatal
+            return {"status": why.status, "reason": str(why)}
 
 
 def benchmark(context: Context, task: BenchmarkTask) -> Answer:

@@ -2,10 +2,13 @@
 
 import importlib.util
 import json
+import os
+from pathlib import Path
 
 import pytest
 from helpers import Project
 
+from kernelgate.flags import graphs
 from kernelgate.probes import flex
 
 EXPECTED = {
@@ -34,6 +37,9 @@ USER = """
 
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
+    """CHECKED_PROJECT may name a folder with an earlier check's `home`, and its report as `check.json`."""
+    if folder := os.environ.get("CHECKED_PROJECT"):
+        return Project(Path(folder).resolve()), json.loads(Path(folder, "check.json").read_text())
     project = Project(tmp_path_factory.mktemp("gpu"))
     return project, project.json("check", "--offline")
 
@@ -60,23 +66,39 @@ def test_a_new_process_launches_the_promoted_kernels(checked):
 def test_each_winner_serves_its_cases_in_a_new_process(checked):
     project, _ = checked
     program = """
-        import json, torch, warnings, kernelgate.kernels
-        from kernelgate.flags import lookup
+        import json, os, torch, warnings, kernelgate.kernels
+        from kernelgate.flags import graphs, lookup
         from kernelgate.trials import runs
         from kernelgate.trials.calls import Call
 
         warnings.simplefilter("error", kernelgate.FlagsWarning)
         gpu, served = torch.device("cuda:0"), {}
+        won, side = json.load(open(os.environ["WON"])), torch.cuda.Stream()
         for op in lookup.registry.values():
             for call in (Call.make(op, case, gpu) for case in op.spec.cases):
                 if (variant := call.run(op.chosen)) != "baseline":
                     ours, theirs = (runs.run(op, function, call.copy(), gpu) for function in (op, op.baseline))
                     runs.compare(op, call, ours, theirs, gpu)
                     served.setdefault(op.name, {}).setdefault(call.run(op.bucket), []).append(variant)
+                if (entry := graphs.entry(call.run(op.bucket))) in won.get(op.name, {}):
+                    given, graph = call.copy(), torch.cuda.CUDAGraph()
+                    with torch.cuda.stream(side):
+                        side.wait_stream(torch.cuda.default_stream())
+                        runs.run(op, op, call.copy(), gpu)
+                    try:
+                        with torch.cuda.graph(graph, stream=side):
+                            bucket, variant = call.run(op.bucket), call.run(op.chosen)
+                            ours = runs.start(op, op, given)
+                    except Exception as error:
+                        raise AssertionError(f"{op.name} in {entry}") from error
+                    graph.replay()
+                    runs.compare(op, call, ours, runs.run(op, op.baseline, call.copy(), gpu), gpu)
+                    served.setdefault(op.name, {}).setdefault(bucket, []).append(variant)
         print(json.dumps(served))
     """
-    served = json.loads(project.python(program).stdout)
     won = {name: flag for name, flag in project.flags().items() if isinstance(flag, dict)}
+    served = json.loads(project.python(program, WON=str(project.write("won.json", json.dumps(won)))).stdout)
+    assert any(graphs.is_entry(bucket) for flag in won.values() for bucket in flag)
     assert [(op, b) for op, flag in won.items() for b in flag if flag[b] not in served.get(op, {}).get(b, [])] == []
 
 
@@ -152,7 +174,7 @@ def test_a_second_check_flips_nothing_and_reruns_no_trial(checked):
 def test_the_evidence_holds_clocks_registers_and_compile_time(checked):
     project, _ = checked
     [entry] = project.json("explain", "softmax")
-    assert all(row["details"]["clocks"][0]["sm_mhz"] > 0 for row in entry["timings"])
+    assert all(row["details"]["clocks"][0]["sm_mhz"] > 0 for row in entry["timings"] if row["status"] == "done")
     for variant in ("one_pass", "cluster"):
         details = next(
             row["details"] for row in entry["checks"] if (row["variant"], row["status"]) == (variant, "right")

@@ -103,6 +103,12 @@ class Purpose(StrEnum):
     TRIAL = "trial"
     RERUN = "rerun"  # through the public function, with the new flags
     BENCH = "bench"
+    GRAPH_TRIAL = "graph_trial"  # these two replay each side from a CUDA graph
+    GRAPH_RERUN = "graph_rerun"
+
+
+TRIALS, RERUNS = (Purpose.TRIAL, Purpose.GRAPH_TRIAL), (Purpose.RERUN, Purpose.GRAPH_RERUN)
+IN_GRAPH = (Purpose.GRAPH_TRIAL, Purpose.GRAPH_RERUN)
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,7 @@ class Check:
     reach: Reach = Reach()
     first_order: bool = False  # a second derivative through it would be wrong, and wouldn't raise
     trains: bool = False  # the case needs gradients
+    on_gpu: bool = False
     calls: tuple[str, ...] = ()  # the other ops that it or the baseline called
     unidentified: bool = False  # declined because no bucket can identify an argument
     autocast: Mapping[str, list[str]] | None = (
@@ -156,7 +163,8 @@ class Check:
 
     @classmethod
     def of(cls, variant: str, case: str, status: str, bucket: str | None, reason: str, details: Details) -> "Check":
-        marks = {name: bool(details.get(name)) for name in ("torch_compile", "first_order", "trains", "unidentified")}
+        names = ("torch_compile", "first_order", "trains", "on_gpu", "unidentified")
+        marks = {name: bool(details.get(name)) for name in names}
         reach, calls = Reach(**details.get("sizes", {})), tuple(details.get("calls", ()))
         return cls(
             variant,
@@ -173,6 +181,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Timing:
+    """In a CUDA graph, `unsupported` says that the variant can't be captured, and `declined` that its rival can't."""
+
     of: Comparison
     status: Status
     pairing: Pairing | None = None

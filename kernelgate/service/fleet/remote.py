@@ -99,6 +99,9 @@ class NodeRuntime(Runtime):
             raise Lost(f"node {self.lease.node.name} has lost its GPU")
         return [found.model_copy(update={"gpu": planned.gpu, "gpus": planned.gpus})]
 
+    def starting_ahead(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # the next job may go to another node
+
     def run(self, job: Job[AnyTask]) -> Answers[AnyTask]:
         """A result is given once: only the task that was in hand when a node was lost is asked again."""
         lease, dropped, imports = self.lease, set[str](), list[Task]()

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kernelgate.flags import candidate_overlay, file, overrides
+from kernelgate.flags import candidate_overlay, file, graphs, overrides
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core import markup
 from kernelgate.service.core.errors import BadInput, Conflict, NotFound, Unfinished, suggest
@@ -65,6 +65,10 @@ def unpin(
         if not action.release(bucket, lambda _: True):
             if any(row.flag == action.name and row.bucket is None for row in action.store.pins()):
                 raise Conflict(f"{action.name} is pinned for all buckets; unpin it with no bucket")
+            if bucket and any(
+                row.flag == action.name and graphs.holds(row.bucket, bucket) for row in action.store.pins()
+            ):
+                raise Conflict(f"{action.name} is pinned for the whole bucket; unpin {graphs.bucket_of(bucket)!r}")
             raise Conflict(f"{action.name} isn't pinned{' in that bucket' if bucket else ''} on stack {stack_id}")
     return action.flips
 
@@ -103,8 +107,8 @@ def rollback(
             raise Conflict(f"{action.name} is already as it was before flip {flip_id}")
         freed = [flip for flip in undone if not safety_pins.is_safe(wanted.get(flip.bucket, False))]
         action.release(bucket, lambda row: not action.store.is_own(row) and any(_made(flip, row) for flip in freed))
-        for one, value in wanted.items():
-            action.hold(value, one)
+        for one in sorted(wanted, key=graphs.is_entry):  # a bucket's pin would replace that of its captured calls
+            action.hold(wanted[one], one)
     return action.flips
 
 
@@ -168,7 +172,7 @@ class _Action:
         db, value = self.db, self.store.values().get(self.name)
         alike = safety_pins.stacks_of(db, safety_pins.model(db, self.store.stack_id))  # this one may be unchecked
         known = stacks.buckets(db, alike, self.name) | set(filter(None, value if isinstance(value, dict) else ()))
-        if bucket not in known:
+        if bucket not in known and (graphs.bucket_of(bucket) not in known or not self.subject.cases):
             raise BadInput(f"{self.name} has no bucket {bucket!r}; {suggest(bucket, known)}")
 
     def hold(self, value: bool | str, bucket: str | None, model: str | None = None) -> None:
@@ -176,7 +180,8 @@ class _Action:
         if found.problem:
             where = f" in {bucket}" if bucket else ""
             raise Conflict(f"{self.name} can't be held at {word(value)}{where}: {found.problem}")
-        self.release(bucket, lambda row: self.store.is_own(row) or (model is not None and row.model == model))
+        for name in {bucket, bucket and graphs.entry(bucket)}:
+            self.release(name, lambda row: self.store.is_own(row) or (model is not None and row.model == model))
         about = {"stack_id": self.store.stack_id, "flag": self.name, "bucket": bucket, "model": model}
         self.store.add_pin(PinRow(**about, value=value, buckets=found.buckets, who=self.who, why=self.why))
 
@@ -255,7 +260,9 @@ class _Action:
 
 
 def _made(flip: FlipRow, row: PinRow) -> bool:
-    return (flip.action, flip.who, flip.reason) == ("pin", row.who, row.why) and row.bucket in (None, flip.bucket)
+    return (flip.action, flip.who, flip.reason) == ("pin", row.who, row.why) and graphs.holds(
+        row.bucket, flip.bucket or ""
+    )
 
 
 def _value(of: FeatureInfo | OpInfo, given: bool | str) -> bool | str:

@@ -1,12 +1,23 @@
 """Gathering the evidence that `decide` asks for, and setting ops' flags from its answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from kernelgate.flags import call_text
+from kernelgate.flags import call_text, graphs
 from kernelgate.protocol import CheckTask, TimeTask
 from kernelgate.service.core.decide import Decision, Standing, autocast_casts, decide, judge, rejection
 from kernelgate.service.core.pairing import summarise
-from kernelgate.service.core.records import Comparison, Evidence, OpInfo, Pairing, Purpose, Result, Timing
+from kernelgate.service.core.records import (
+    IN_GRAPH,
+    RERUNS,
+    TRIALS,
+    Comparison,
+    Evidence,
+    OpInfo,
+    Pairing,
+    Purpose,
+    Result,
+    Timing,
+)
 from kernelgate.service.core.report import Entry
 from kernelgate.service.pipeline import checking, live_mismatches, recorded_cases, size_limits
 from kernelgate.service.pipeline.target import JobOptions, Target, flip_entry
@@ -29,6 +40,10 @@ class Trials:
 
     def settle(self) -> None:
         """Gather all that the decisions need."""
+        with self.target.runtime.starting_ahead():
+            self._settle()
+
+    def _settle(self) -> None:
         live_mismatches.bar(self.target, self.ops.values())
         self.check_correctness()  # which shows the buckets that have cases already
         off = {name: decision.off for name, decision in self.decisions().items()}
@@ -95,7 +110,7 @@ class Trials:
     def time_contenders(self) -> None:
         """Each round is a fresh process, and takes only those that are still in the running."""
         rounds = 0
-        while wanted := self._wanted(self.decisions(), Purpose.TRIAL):
+        while wanted := self._wanted(self.decisions(), TRIALS):
             rounds += 1
             self.time(f"Timing, process {rounds}", wanted)
 
@@ -105,9 +120,9 @@ class Trials:
         Only that fresh process sees the new flags, so no program ever runs on a flip that is then taken back.
         """
         decisions = self.decisions()
-        wanted = self._wanted(decisions, Purpose.RERUN)
-        staged = [self._flag(name, decision, proposed=True) for name, decision in decisions.items()]
-        self.time("Rerunning benchmarks", wanted, staged)
+        if wanted := self._wanted(decisions, RERUNS):
+            staged = [self._flag(name, decision, proposed=True) for name, decision in decisions.items()]
+            self.time("Rerunning benchmarks", wanted, staged)
         return bool(wanted)
 
     def flip(self) -> None:
@@ -126,10 +141,16 @@ class Trials:
     def time(
         self, stage: str, wanted: Sequence[tuple[str, Comparison]], staged: Sequence[Flag] = ()
     ) -> list[tuple[OpInfo, Timing, Result]]:
-        checks = {name: self.target.evidence.of(self.ops[name], []).checks for name in dict(wanted)}
+        checks = {name: self.target.evidence.checks(self.ops[name]) for name in dict(wanted)}
         buckets = {name: {c.case: c.bucket for c in found if c.bucket} for name, found in checks.items()}
         # These go last, since torch.compile may give every later Triton kernel in the process another ptxas.
         compiling = {(name, c.variant) for name, found in checks.items() for c in found if c.torch_compile}
+
+        def place(item: tuple[str, Comparison]) -> tuple[bool, bool]:
+            """A graph's rerun comes before anything else can have launched its variant."""
+            name, of = item
+            return any((name, side) in compiling for side in (of.variant, of.rival)), of.purpose != Purpose.GRAPH_RERUN
+
         tasks = [
             TimeTask(
                 kind="time",
@@ -138,16 +159,17 @@ class Trials:
                 rival=of.rival,
                 case=of.case,
                 purpose=of.purpose,
-                public=of.purpose == Purpose.RERUN,
-                group=f"{name} {of.variant}",
+                public=of.purpose in RERUNS,
+                captured=of.purpose in IN_GRAPH,
+                group=f"{name} {of.variant}{graphs.SUFFIX if of.purpose in IN_GRAPH else ''}",
             )
-            for name, of in sorted(wanted, key=lambda item: (item[0], item[1].variant) in compiling)
+            for name, of in sorted(wanted, key=place)
         ]
         timings, lost = [], set()
         staged = [*{flag.name: flag for flag in (*self._flags_of_called(checks), *staged)}.values()]
 
         def match(task: TimeTask) -> tuple[object, ...]:
-            return task["op"], task["variant"], task["rival"], buckets[task["op"]][task["case"]]
+            return task["op"], task["variant"], task["rival"], task["captured"], buckets[task["op"]][task["case"]]
 
         job: JobOptions = {"modules": self.target.modules, "flags": self.flags(staged)}
         for task, result in self.target.execute(stage, tasks, moot=lambda task: match(task) in lost, **job):
@@ -155,13 +177,22 @@ class Trials:
             of = Comparison(Purpose(task["purpose"]), task["variant"], task["rival"], task["case"])
             if result.status == Status.UNKNOWN:
                 self._unanswerable.add((op.name, of))
-            if of.purpose == Purpose.RERUN and result.status == Status.DONE:  # first, to be committed with its timing
+            if task["captured"] and result.status in FAILURES:  # which says nothing of its eager calls
+                why = f"its CUDA graph gave `{result.status}`: {result.reason}"
+                result = result.model_copy(update={"status": Status.UNSUPPORTED, "reason": why})
+            if of.purpose in RERUNS and result.status == Status.DONE:  # first, to be committed with its timing
                 pairing = summarise(result.details["blocks"], result.details["eager_blocks"])
-                self._record_rerun(op, of, buckets[op.name][of.case], pairing)
+                bucket = buckets[op.name][of.case]
+                self._record_rerun(op, of, graphs.entry(bucket) if task["captured"] else bucket, pairing)
             timing = self.target.evidence.add_timing(self.target.run.id, op, of, result)
-            if of.purpose == Purpose.TRIAL or not timing.pairing:
-                self._note(op, of.variant, of.case, "time", result, timing.pairing.speedup if timing.pairing else None)
-            if of.purpose == Purpose.TRIAL and timing.pairing and judge([timing.pairing]).standing == Standing.LOST:
+            if of.purpose in TRIALS or not timing.pairing:
+                kind, speedup = (
+                    "graph" if task["captured"] else "time",
+                    timing.pairing.speedup if timing.pairing else None,
+                )
+                self._note(op, of.variant, of.case, kind, result, speedup)
+            is_behind = of.purpose in TRIALS and timing.pairing and judge([timing.pairing]).standing == Standing.LOST
+            if is_behind or result.status in (Status.UNSUPPORTED, Status.DECLINED):
                 lost.add(match(task))  # one case loses the bucket, so its others needn't be timed
             timings.append((op, timing, result))
         return timings
@@ -188,7 +219,7 @@ class Trials:
         )
 
     def _calls(self, name: str) -> set[str]:
-        return {other for check in self.target.evidence.of(self.ops[name], []).checks for other in check.calls}
+        return {other for check in self.target.evidence.checks(self.ops[name]) for other in check.calls}
 
     def _flags_of_called(self, names: Iterable[str]) -> list[Flag]:
         """An op that calls another is timed as a program would run it: with that one's flag."""
@@ -197,13 +228,13 @@ class Trials:
         stored = [flag for flag in self.target.flags.all() if flag.name in called - self.ops.keys()]
         return [*stored, *(self._flag(name, one) for name, one in self.decisions().items() if name in called)]
 
-    def _wanted(self, decisions: dict[str, Decision], purpose: Purpose) -> list[tuple[str, Comparison]]:
+    def _wanted(self, decisions: dict[str, Decision], purposes: Collection[Purpose]) -> list[tuple[str, Comparison]]:
         """An op waits until those that it calls are settled. Ops that only wait for each other go together."""
         wanted = [(name, of) for name, decision in decisions.items() for of in decision.timings_wanted]
         wanted = [item for item in dict.fromkeys(wanted) if item not in self._unanswerable]
         unsettled = {name for name, _ in wanted}
         ready = {name for name in unsettled if not self._calls(name) & unsettled} or unsettled
-        return [(name, of) for name, of in wanted if name in ready and of.purpose == purpose]
+        return [(name, of) for name, of in wanted if name in ready and of.purpose in purposes]
 
     def _note(
         self, op: OpInfo, variant: str, case: str, kind: str, result: Result, speedup: float | None = None

@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 
 from packaging.version import Version
 
+from kernelgate.flags import graphs
 from kernelgate.service.core import pairing
 from kernelgate.service.core.errors import BadInput
-from kernelgate.service.core.records import Pairing, Purpose
+from kernelgate.service.core.records import RERUNS, Pairing, Purpose
 from kernelgate.service.core.report import Entry
 from kernelgate.service.pipeline import inspection, source_health
 from kernelgate.service.reports.queries import benchmarks, flags, scoreboard, stacks, upgrades, verdicts
@@ -104,9 +105,9 @@ def _benchmarks(workspace: Workspace, start: datetime, described: dict[str, dict
     for row in benchmarks.measured(workspace.db):
         new, stack = pairing.stored(row.pairing or {}), described[row.stack_id]
         device = stack.get("gpu") or stack["cpu"]
-        key = (row.purpose, row.stack_id if row.purpose == Purpose.RERUN else device, row.name, row.case, row.variant)
+        key = (row.purpose, row.stack_id if row.purpose in RERUNS else device, row.name, row.case, row.variant)
         against: Entry = {}
-        if row.purpose == Purpose.RERUN:
+        if row.purpose in RERUNS:
             against = {"old": row.rival, "old_microseconds": new.rival_microseconds, "speedup": new.speedup}
             against |= {"low": new.low, "high": new.high, "interleaved": True}
         elif key in earlier:
@@ -116,7 +117,8 @@ def _benchmarks(workspace: Workspace, start: datetime, described: dict[str, dict
             against |= {"speedup": old.microseconds / new.microseconds, "low": None, "high": None, "interleaved": False}
         earlier[key] = row, new
         if against and row.at >= start:
-            about = {"stack": row.stack_id, "op": row.name, "case": row.case, "new": row.variant}
+            case = row.case + graphs.SUFFIX * (row.purpose == Purpose.GRAPH_RERUN)
+            about = {"stack": row.stack_id, "op": row.name, "case": case, "new": row.variant}
             latest[key] = about | {"microseconds": new.microseconds} | against
     yield from latest.values()
 

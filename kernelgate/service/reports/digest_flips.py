@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelgate.flags import graphs
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core.markup import code, codes, count, text
 from kernelgate.service.core.report import Entry
@@ -28,7 +29,7 @@ def taken_back(digest: Entry) -> Iterator[str]:
     last = {(flip["stack"], flip["flag"], flip["bucket"], flip["new"]): flip for flip in digest["flips"]}
     flips = [flip for flip in last.values() if flip["taken_back"] and flip["stack"] in digest["installed"]]
     for (flag, variant), group in _by_value(flips).items():
-        buckets = count(len({flip["bucket"] for flip in group}), "bucket")
+        buckets = _buckets(group)
         yield f"- {code(flag)}: {code(variant)} was taken back in {buckets}, as its rerun didn't bear out its trials."
 
 
@@ -39,13 +40,18 @@ def stack_name(description: Mapping[str, str]) -> str:
 
 def _changes(flips: Sequence[Entry]) -> Iterator[str]:
     for (flag, value), group in _by_value([flip for flip in flips if flip["new"] is not True]).items():
-        flip, buckets = group[-1], count(len(group), "bucket")
+        flip, buckets = group[-1], _buckets(group)
         what = "is back on its baseline" if value == BASELINE else f"runs {code(value)}"
         head = f"  - {code(flag)} " + ("went off" if value is False else f"{what} in {buckets}")
         why = f"by {flip['who']}: {flip['reason']}" if flip["action"] else flip["reason"]
         yield f"{head}{'. In one of them' if group[1:] else ''}: {paragraph(why, '    ', len(head))}"
     if names := [flip["flag"] for flip in flips if flip["new"] is True]:
         yield f"  - Turned on: {codes(names, '    ')}"
+
+
+def _buckets(flips: Sequence[Entry]) -> str:
+    names = {flip["bucket"] or "" for flip in flips}
+    return count(len(set(map(graphs.bucket_of, names))), "bucket") + graphs.SUFFIX * all(map(graphs.is_entry, names))
 
 
 def _by_value(flips: Sequence[Entry]) -> dict[tuple[str, bool | str], list[Entry]]:

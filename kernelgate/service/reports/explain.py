@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from kernelgate.flags import overrides
 from kernelgate.flags.file import FlagValue
-from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core.errors import BadInput, suggest
 from kernelgate.service.core.records import Catalogue, FeatureInfo
 from kernelgate.service.core.report import Entry
@@ -17,7 +16,7 @@ from kernelgate.service.pipeline.checking import command
 from kernelgate.service.reports.queries import flags as flag_queries
 from kernelgate.service.reports.queries import ops, stacks
 from kernelgate.service.reports.queries.stacks import Stack
-from kernelgate.service.store import tunings
+from kernelgate.service.store import pinning, tunings
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.flags import FlagStore
 from kernelgate.service.store.schema import FlipRow
@@ -163,7 +162,7 @@ def _op(workspace: Workspace, flag: flag_queries.State) -> Entry:
         "variants": [variant.model_dump() for variant in ops.variants(state, functools.partial(command, workspace))],
         "unchecked": state.op.unchecked,
         "buckets": [
-            {"bucket": bucket, "choice": state.choices.get(bucket, BASELINE), "reasons": why}
+            {"bucket": bucket, "choice": pinning.value_at(state.choices, bucket), "reasons": why}
             for bucket, why in (reasons | untimed).items()
         ],
         "recorded": state.recorded,

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, defer
+from sqlalchemy.orm.interfaces import ORMOption
 
 from kernelgate.service.core import pairing
 from kernelgate.service.core.records import (
@@ -40,12 +41,12 @@ class EvidenceStore:
     db: Session
     stack_id: str
 
-    def rows(self, table: type[Row], subject: Subject) -> Sequence[Row]:
+    def rows(self, table: type[Row], subject: Subject, *options: ORMOption) -> Sequence[Row]:
         """Oldest first."""
         if renewed := renewal.under_way(self.db, self.stack_id, subject):
             return renewed.rows(table, subject)
         mine = (table.stack_id == self.stack_id, table.name == subject.name, table.version == subject.version)
-        return self.db.scalars(select(table).where(*mine, ~table.retired).order_by(table.id)).all()
+        return self.db.scalars(select(table).options(*options).where(*mine, ~table.retired).order_by(table.id)).all()
 
     def probe(self, feature: FeatureInfo) -> ProbeRow | None:
         """The result that answers for a feature."""
@@ -65,9 +66,12 @@ class EvidenceStore:
         return frozenset(f.name for f in features if (row := self.probe(f)) and row.status == Status.SUPPORTED)
 
     def of(self, op: OpInfo, features: Iterable[FeatureInfo]) -> Evidence:
-        checks, timings = map(_check, self.rows(CheckRow, op)), map(_timing, self.rows(TimingRow, op))
+        timings = map(_timing, self.rows(TimingRow, op, defer(TimingRow.details), defer(TimingRow.output)))
         calls = dict.fromkeys(row.call for row in recorded_calls.cases(self.db, op.name, self.stack_id))
-        return Evidence(self.features_on(features), tuple(checks), tuple(timings), tuple(calls))
+        return Evidence(self.features_on(features), self.checks(op), tuple(timings), tuple(calls))
+
+    def checks(self, op: OpInfo) -> tuple[Check, ...]:
+        return tuple(map(_check, self.rows(CheckRow, op)))
 
     def add_probe(self, run: int, feature: FeatureInfo, result: Result) -> None:
         self._add(ProbeRow, run, feature, result)

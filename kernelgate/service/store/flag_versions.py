@@ -7,7 +7,8 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from kernelgate.flags import file
+from kernelgate.flags import file, graphs
+from kernelgate.flags.overrides import BASELINE
 from kernelgate.protocol import ModelFound
 from kernelgate.service.core.records import FeatureInfo, OpInfo
 from kernelgate.service.store.schema import CheckRow, FlagRow, Json, TimingRow
@@ -46,7 +47,8 @@ class Flag(NamedTuple):
             basis["from_packages"] = releases
         if first_order:
             basis["first_order"] = sorted(set(first_order))
-        if served := {bucket: casts for bucket, casts in (autocast or {}).items() if casts and bucket in rankings}:
+        won = set(map(graphs.bucket_of, rankings))
+        if served := {bucket: casts for bucket, casts in (autocast or {}).items() if casts and bucket in won}:
             basis["autocast"] = served
         return cls(op.name, op.version, {}, basis).ranked(rankings)
 
@@ -75,7 +77,8 @@ class Flag(NamedTuple):
     def among(self, allowed: Collection[tuple[str, str]]) -> "Flag":
         """With only these pairs of a bucket and a variant."""
         left = {
-            bucket: [name for name in names if (bucket, name) in allowed] for bucket, names in self.rankings.items()
+            bucket: [name for name in names if name == BASELINE or (graphs.bucket_of(bucket), name) in allowed]
+            for bucket, names in self.rankings.items()
         }
         return self.ranked({bucket: names for bucket, names in left.items() if names})
 
@@ -97,9 +100,8 @@ class Standing(NamedTuple):
 
     def without_failed(self, flag: Flag) -> Flag:
         barred = flag._replace(basis=flag.basis | file.Basis(failed=sorted(self.failed))) if self.failed else flag
-        return barred.among(
-            {(bucket, name) for bucket, names in flag.rankings.items() for name in names if name not in self.failed}
-        )
+        ranked = {(graphs.bucket_of(bucket), name) for bucket, names in flag.rankings.items() for name in names}
+        return barred.among({(bucket, name) for bucket, name in ranked if name not in self.failed})
 
     def upheld(self, flag: Flag) -> Flag:
         """The flag, less the variants that have since failed, or whose evidence was retired."""

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from kernelgate.flags import candidate_overlay, file, paths
+from kernelgate.flags import candidate_overlay, file, graphs, paths
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core.records import Catalogue, OpInfo
 from kernelgate.service.store import flag_versions, format_guard, locks, pinning, safety_pins, stacks, tunings
@@ -124,6 +124,7 @@ class FlagStore:
         found = self._scope_by_evidence(name, value, bucket)
         safety = {pin.bucket: pin for pin in self.pins() if pin.flag == name and not self.is_own(pin)}
         buckets: list[str | None] = [*found.buckets] or [bucket]
+        safety |= {graphs.entry(name): pin for name, pin in safety.items() if name}
         if pin := safety.get(None) or (safety[buckets[0]] if safety.keys() >= set(buckets) else None):
             held = f"a safety pin holds it at {word(pin.value)} {pinning.reach(pin)} ({pin.who}: {pin.why})"
             return Scope([], f"{held}, until that is unpinned")
@@ -222,7 +223,8 @@ class FlagStore:
         flag = standing.upheld(flag)
 
         def buckets(pin: PinRow) -> list[str]:
-            return [bucket for bucket, name in standing.right if name == pin.value and pin.bucket in (None, bucket)]
+            right = [bucket for bucket, name in standing.right if name == pin.value]
+            return right if pin.bucket is None else [pin.bucket] if graphs.bucket_of(pin.bucket) in right else []
 
         flag = flag.ranked(pinning.rankings(flag.rankings, self._in_order(pins, flag.name), set(), buckets))
         return file.Version(value=cast(dict[str, str], flag.value), basis=flag.basis)
@@ -245,9 +247,9 @@ class FlagStore:
                 self.db.merge(flag_versions.row_of(self.stack_id, self._standing(flag).without_failed(flag), known))
 
     def _in_order(self, pins: Sequence[PinRow], op: str) -> list[PinRow]:
-        """The weakest first: a pin for one bucket beats one for all, and a safety pin beats both."""
+        """The weakest first: a narrower pin beats a wider one, and a safety pin beats both."""
         mine = [pin for pin in pins if pin.flag == op and isinstance(pin.value, str)]
-        return sorted(mine, key=lambda pin: (not self.is_own(pin), pin.bucket is not None))
+        return sorted(mine, key=lambda pin: (not self.is_own(pin), pin.bucket is not None, graphs.is_entry(pin.bucket)))
 
     @property
     def _just_set(self) -> dict[str, int]:
@@ -265,7 +267,7 @@ class FlagStore:
                     changes = {pin.bucket: (pinning.value_at(after[pin.flag], pin.bucket),) * 2}
                 for bucket, (old, new) in changes.items():
                     state, what = RESUMED, "applies"
-                    if pin.lapsed or (bucket and bucket not in pin.buckets):
+                    if pin.lapsed or (bucket and not any(graphs.holds(one, bucket) for one in pin.buckets)):
                         state, what = LAPSED, f"no longer applies: {pin.lapsed or 'it is unchecked in this bucket'}"
                     self.note(run, pin.flag, bucket, old, new, f"the pin to {word(pin.value)} {what}", pin=state)
                 before = after

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
+from kernelgate.flags import graphs
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core.decide import decide
@@ -27,7 +28,7 @@ def scope(op: OpInfo, evidence: Evidence, variant: str, bucket: str | None) -> S
     if why := decision.off.get(variant):
         return Scope([], f"it failed its check ({why})" if variant in decision.failed else why)
     right = {c.bucket for c in evidence.checks if c.variant == variant and c.status == Status.RIGHT and c.bucket}
-    if buckets := sorted(right if bucket is None else right & {bucket}):
+    if buckets := sorted(right if bucket is None else {bucket} if graphs.bucket_of(bucket) in right else ()):
         return Scope(buckets)
     where = "any bucket" if bucket is None else "that bucket"
     return Scope([], f"it hasn't been checked right in {where} for this version of the op", unchecked=True)
@@ -52,15 +53,27 @@ def rankings(
     found = dict(decided)
     for pin in pins:
         if pin.value != BASELINE:
-            found |= {bucket: [pin.value] for bucket in buckets(pin)}
+            for bucket in buckets(pin):
+                found.pop(graphs.entry(bucket), None)
+                found[bucket] = [pin.value]
+        elif pin.bucket and graphs.is_entry(pin.bucket):
+            found[pin.bucket] = [BASELINE]
         else:
-            found = {bucket: ranking for bucket, ranking in found.items() if pin.bucket not in (None, bucket)}
+            found = {bucket: ranking for bucket, ranking in found.items() if not graphs.holds(pin.bucket, bucket)}
     allowed = {bucket: [name for name in ranking if name not in barred] for bucket, ranking in found.items()}
-    return {bucket: ranking for bucket, ranking in allowed.items() if ranking}
+    return {
+        bucket: ranking
+        for bucket, ranking in allowed.items()
+        if ranking
+        and not (graphs.is_entry(bucket) and ranking == (allowed.get(graphs.bucket_of(bucket)) or [BASELINE]))
+    }
 
 
 def value_at(value: FlagValue, bucket: str | None) -> bool | str:
-    return value.get(bucket or "", BASELINE) if isinstance(value, dict) else value
+    """Captured calls with no entry of their own have their bucket's."""
+    if isinstance(value, bool):
+        return value
+    return value.get(bucket or "") or value.get(graphs.bucket_of(bucket or ""), BASELINE)
 
 
 def changes(old: FlagValue | None, new: FlagValue) -> dict[str | None, tuple[Any, Any]]:

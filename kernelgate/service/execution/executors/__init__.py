@@ -1,6 +1,7 @@
 """Executors run JSON jobs in a stack's own interpreter."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Generic, Protocol
 
@@ -31,3 +32,6 @@ class Executor(Protocol):
 
         A job starts in a fresh process; a crash or hang loses one result.
         """
+
+    def starting_ahead(self) -> AbstractContextManager[None]:
+        """Around a series of jobs, whose processes may then be started before their turn. None is left afterwards."""

@@ -10,16 +10,17 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kernelgate.flags import paths
-from kernelgate.protocol import AnyTask, Event, Setup, Task
+from kernelgate.protocol import AnyTask, Event, Go, Setup, Task
 from kernelgate.service import processes
 from kernelgate.service.config import variables
 from kernelgate.service.core.errors import Unfinished
 from kernelgate.service.core.records import Result
-from kernelgate.service.execution.executors import Answers, Job, disk, side_by_side, workload_variables
+from kernelgate.service.execution.executors import Answers, Job, disk, side_by_side, spares, workload_variables
 from kernelgate.status import FAILURES, Status
 
 _BOOT = processes.WORKER / "boot.py"
@@ -45,6 +46,16 @@ class LocalExecutor:
         """
         self._python, self._scratch, self._expected = python, scratch, expected
         self._pass_env, self._base = pass_env, base or python
+        self._spares: spares.Spares[_Child] | None = None
+
+    @contextlib.contextmanager
+    def starting_ahead(self) -> Iterator[None]:
+        outer, self._spares = self._spares, spares.Spares()
+        try:
+            with contextlib.closing(self._spares):
+                yield
+        finally:
+            self._spares = outer
 
     def run(self, job: Job[AnyTask]) -> Answers[AnyTask]:
         children: list[_Child] = []
@@ -54,6 +65,8 @@ class LocalExecutor:
                 child.kill()
 
         in_turn = functools.partial(self._in_turn, job, children.append)
+        if job.untimed:
+            self._start_ahead(job)  # for the timings that follow
         if job.untimed and (count := side_by_side.room(job.stack.gpu if job.stack else None)) > 1:
             return side_by_side.run(in_turn, interrupt, job.tasks, count)
         return in_turn(job.tasks)
@@ -83,8 +96,32 @@ class LocalExecutor:
 
     @contextlib.contextmanager
     def _start(self, job: Job[AnyTask], started: Callable[["_Child"], None]) -> Iterator["_Child"]:
-        flags = self._scratch / f"flags-{hashlib.sha256(job.flags).hexdigest()[:16]}.json"
-        paths.write_atomically(flags, job.flags)  # another process may be reading it
+        spare = self._spares.take(_kind(job)) if self._spares and not job.untimed else None
+        flags = spare.flags if spare else self._scratch / f"flags-{hashlib.sha256(job.flags).hexdigest()[:16]}.json"
+        with contextlib.ExitStack() as stack:
+            if spare:
+                stack.callback(spare.stop)
+            paths.write_atomically(flags, job.flags)  # another process may be reading it
+            child = spare or self._spawn(job, flags, ahead=False)
+            stack.callback(child.stop)
+            started(child)
+            if spare:
+                spare.send({"go": True})
+            if not job.untimed:
+                self._start_ahead(job)
+            child.wait_until_ready(max(_START_SECONDS, job.seconds))
+            yield child
+
+    def _start_ahead(self, job: Job[AnyTask]) -> None:
+        """Workers for the next jobs like this one. Each has a flags file of its own, which its job will write."""
+
+        def start() -> _Child:
+            return self._spawn(job, self._scratch / f"flags-{uuid.uuid4().hex}.json", ahead=True)
+
+        if self._spares and job.stack and job.torch and not job.variables:
+            self._spares.fill(_kind(job), spares.room(job.stack.gpu), start)
+
+    def _spawn(self, job: Job[AnyTask], flags: Path, *, ahead: bool) -> "_Child":
         environment = variables.for_stack(self._pass_env, candidate=self._expected is not None) | {
             "KERNELGATE_HOME": str(self._scratch),
             "KERNELGATE_FLAGS": str(flags),
@@ -94,28 +131,29 @@ class LocalExecutor:
         if job.stack:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.stack.gpus) if job.all_gpus else job.stack.gpu or ""
         child = _Child(self._python, environment)
-        try:
-            started(child)
-            child.send(
-                {
-                    "gpu": job.stack.gpu if job.stack else None,
-                    "torch": job.stack is not None and job.torch,
-                    "modules": list(job.modules),
-                    "path": list(job.path),
-                    "helpers": list(job.helpers),
-                    "expected": dict(self._expected or {}),
-                    "base": self._base,
-                }
-            )
-            child.wait_until_ready(max(_START_SECONDS, job.seconds))
-            yield child
-        finally:
-            child.stop()
+        child.send(
+            {
+                "gpu": job.stack.gpu if job.stack else None,
+                "torch": job.stack is not None and job.torch,
+                "modules": list(job.modules),
+                "path": list(job.path),
+                "helpers": list(job.helpers),
+                "expected": dict(self._expected or {}),
+                "base": self._base,
+                "ahead": ahead,
+            }
+        )
+        return child
+
+
+def _kind(job: Job[AnyTask]) -> Hashable:
+    """All that a worker is told as it starts."""
+    return repr((job.stack, job.all_gpus, job.torch, job.variables, [*job.modules], [*job.path], [*job.helpers]))
 
 
 class _Child:
     def __init__(self, python: str, environment: dict[str, str]) -> None:
-        self._python = python
+        self._python, self.flags = python, Path(environment["KERNELGATE_FLAGS"])
         self._events, theirs = os.pipe()
         nvml = importlib.util.find_spec("pynvml")
         try:
@@ -140,7 +178,7 @@ class _Child:
         self._selector.register(self._stdout.fileno(), selectors.EVENT_READ)
         self._unread, self._output = b"", b""
 
-    def send(self, message: Setup | Task) -> None:
+    def send(self, message: Setup | Go | Task) -> None:
         with contextlib.suppress(BrokenPipeError):  # the wait for its answer will say how the child ended
             self._stdin.write(json.dumps(message).encode() + b"\n")
             self._stdin.flush()
@@ -167,6 +205,9 @@ class _Child:
         elif note:
             why += f" ({note})"
         return Result(status=status, reason=why, output=self._tail()), False
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def kill(self) -> None:
         """Any thread may call this. The worker's keeper takes the signal, and kills all that is beneath it."""

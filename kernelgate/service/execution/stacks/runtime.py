@@ -114,6 +114,9 @@ class Runtime:
                     raise NotLoaded(self.label, result.reason)
                 yield task, result
 
+    def starting_ahead(self) -> contextlib.AbstractContextManager[None]:
+        return self._executor.starting_ahead()
+
     @cached_property
     def _executor(self) -> Executor:
         expected, base = (self.expected, self.base.python) if self.base else (None, "")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import orm, select
 
 from kernelgate.service.core import pairing
-from kernelgate.service.core.records import Purpose
+from kernelgate.service.core.records import TRIALS, Purpose
 from kernelgate.service.reports.queries import paging
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
 from kernelgate.service.store.schema import TimingRow
@@ -75,7 +75,7 @@ def one(db: orm.Session, number: int) -> BenchmarkDetail:
 
 def measured(db: orm.Session) -> Iterable[TimingRow]:
     """The reruns and the results of `bench` that were completed, oldest first."""
-    query = select(TimingRow).where(TimingRow.status == Status.DONE, TimingRow.purpose != Purpose.TRIAL)
+    query = select(TimingRow).where(TimingRow.status == Status.DONE, TimingRow.purpose.not_in(TRIALS))
     return db.scalars(query.order_by(TimingRow.id))
 
 

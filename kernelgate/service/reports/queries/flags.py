@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 from sqlalchemy import orm, select
 
-from kernelgate.flags import candidate_overlay, overrides
+from kernelgate.flags import candidate_overlay, graphs, overrides
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.safety_pins import applied
 from kernelgate.service.core.errors import NotFound, suggest
@@ -73,7 +73,7 @@ class State:
         return flag_revisions.of(self.value, self.pins, self.last_flip)
 
     def is_pinned(self, bucket: str) -> bool:
-        return any(pin.bucket in (None, bucket) and not pin.lapsed for pin in self.pins)
+        return any(graphs.holds(pin.bucket, bucket) and not pin.lapsed for pin in self.pins)
 
 
 def states(db: orm.Session, stack_id: str) -> dict[str, State]:

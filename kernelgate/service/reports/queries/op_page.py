@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Row, orm, select
 
+from kernelgate.flags import graphs
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core import pairing
 from kernelgate.service.core.decide import all_cases
-from kernelgate.service.core.records import Purpose
+from kernelgate.service.core.records import IN_GRAPH, Purpose
 from kernelgate.service.reports.queries import ops
 from kernelgate.service.reports.queries.matrix import natural
+from kernelgate.service.store import pinning
 from kernelgate.service.store.flags import HELD
 from kernelgate.service.store.schema import FlagRow, FlipRow, TimingRow
 from kernelgate.status import Status
@@ -73,6 +75,17 @@ class Standing(ops.State):
     @property
     def won(self) -> dict[str, str]:
         return {bucket: choice for bucket, choice in self.choices.items() if choice != BASELINE}
+
+    def runs(self, bucket: str) -> str:
+        return str(pinning.value_at(self.choices, bucket))
+
+    def wins(self, variant: str | None = None) -> int:
+        """The buckets in which this variant runs, or any, if only for captured calls."""
+        return len({graphs.bucket_of(bucket) for bucket, choice in self.won.items() if variant in (None, choice)})
+
+    @property
+    def bucket_count(self) -> int:
+        return len(set(map(graphs.bucket_of, self.buckets)))
 
     @cached_property
     def buckets(self) -> dict[str, list[Case]]:
@@ -191,7 +204,8 @@ def benchmark_failures(db: orm.Session, stack_id: str) -> dict[str, str]:
 
 
 def _timings(db: orm.Session, *conditions: ColumnElement[bool]) -> Sequence[Row[Any]]:
-    """Oldest first."""
+    """Those of eager calls, oldest first."""
+    conditions += (TimingRow.purpose.not_in(IN_GRAPH),)
     names = ("id", "stack_id", "run_id", "name", "version", "purpose", "variant", "rival", "case", "pairing", "at")
     query = select(*(getattr(TimingRow, name) for name in names)).where(*conditions, TimingRow.status == Status.DONE)
     return sorted(db.execute(query), key=lambda row: row.id)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fastapi import APIRouter
 from fastapi.responses import Response
 
+from kernelgate.flags import graphs
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.reports.queries import notices, overview, probes, releases, runs, sources, workloads
@@ -54,6 +55,11 @@ def home(view: CurrentView, stack: str | None = None) -> Response:
 
 
 def _winners(values: Mapping[str, FlagValue], ops: Sequence[str]) -> dict[str, list[str]]:
-    """For each op that runs a variant, the winner of each such bucket."""
-    choices = {name: value.values() for name, value in values.items() if name in ops and isinstance(value, dict)}
-    return {name: won for name, chosen in choices.items() if (won := [one for one in chosen if one != BASELINE])}
+    """For each op that runs a variant, the winner of each such bucket: of its captured calls, if it has no other."""
+
+    def winners(flag: Mapping[str, str]) -> list[str]:
+        own = (one for name, one in flag.items() if not (graphs.is_entry(name) and graphs.bucket_of(name) in flag))
+        return [one for one in own if one != BASELINE]
+
+    found = {name: winners(value) for name, value in values.items() if name in ops and isinstance(value, dict)}
+    return {name: won for name, won in found.items() if won}
