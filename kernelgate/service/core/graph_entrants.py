@@ -41,8 +41,8 @@ def best(
         every = [
             run for case in timed[name] for kind in (Purpose.TRIAL, Purpose.RERUN) for run in runs(name, case, kind)
         ]
-        is_launch_bound = any(_is_short(run) or (run.eager_speedup < 1 and run.low > 1) for run in every)
-        return is_launch_bound and all(gain(name, timed[name]) > gain(other, timed[name]) for other in safe)
+        is_ahead = all(gain(name, timed[name]) > gain(other, timed[name]) for other in safe)
+        return is_ahead and any(map(_is_launch_bound, every))
 
     found = [name for name in cases if name not in barred and name not in safe and may_gain(name)]
     return sorted(found, key=lambda name: -gain(name, timed[name]))[:MOST]
@@ -52,5 +52,10 @@ def _is_short(run: Pairing) -> bool:
     return run.rival_microseconds < SHORT_MICROSECONDS
 
 
+def _is_launch_bound(run: Pairing) -> bool:
+    """Whether the launch may hide a gain, or has been seen to."""
+    return _is_short(run) or run.eager_speedup < 1 < run.low or run.eager_speedup * SAFE_LEAD < run.speedup
+
+
 def _is_narrow(run: Pairing) -> bool:
-    return run.eager_speedup < 1 or (_is_short(run) and min(run.speedup, run.eager_speedup) < SAFE_LEAD)
+    return _is_launch_bound(run) and min(run.speedup, run.eager_speedup) < SAFE_LEAD

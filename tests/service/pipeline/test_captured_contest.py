@@ -15,6 +15,7 @@ from kernelgate.trials import replays
 
 OP, STACK, CAPTURED = "mine.op", "s1-1.0", f"{BUCKET} (captured)"
 SLOW_HOST = {"baseline": (10, 10, 10), "deep": (5, 20, 5)}
+LONG = {"baseline": (500, 500, 500)}
 BOTH = SLOW_HOST | {"light": (8, 8, 8)}
 
 
@@ -67,7 +68,7 @@ def checked(folder, stack):
         (Timed(times=SLOW_HOST | {"deep": (10.5, 11, 9)}), {CAPTURED: "deep"}),
         (Timed(times=SLOW_HOST | {"deep": (5, 20, 9.9)}), {}),
         (Timed(times=SLOW_HOST, public={"deep": (5, 20, 10)}), {}),
-        (Timed(times=SLOW_HOST | {"deep": (5, 9.5, 5)}, public={"deep": (5, 11, 5)}), {CAPTURED: "deep"}),
+        (Timed(times=LONG | {"deep": (99, 480, 99)}, public={"deep": (99, 600, 99)}), {CAPTURED: "deep"}),
         (Timed(times=SLOW_HOST | {"deep": (5, 20, "unsupported")}), {}),
         (Timed(times=SLOW_HOST, public={"deep": (5, 20, "unsupported")}), {}),
         (Timed(times=SLOW_HOST | {"baseline": (10, 10, "unsupported")}), {}),
@@ -102,7 +103,7 @@ def test_captured_calls_are_settled_in_one_more_process_and_for_good(tmp_path, s
         Timed(times=SLOW_HOST, details={"on_gpu": True, "torch_compile": True}),
         Timed(times=SLOW_HOST | {"light": (4, 8, 4)}),
         Timed(times=SLOW_HOST | {"deep": (12, 12, 5)}),
-        Timed(times={"baseline": (500, 500, 500), "deep": (505, 505, 400)}),
+        Timed(times=LONG | {"deep": (505, 505, 400)}),
     ],
     ids=["a CPU", "it compiles", "the eager winner is as fast", "far behind", "a long call"],
 )
