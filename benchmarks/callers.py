@@ -96,7 +96,7 @@ def fp4(force: Callable[..., Any]) -> Iterator[Row]:
     """Against a bf16 layer."""
     plain = [torch.nn.Linear(4096, 14336, bias=False, device=GPU, dtype=torch.bfloat16) for _ in range(8)]
     for format, kind, counts in (
-        ("mxfp4", kernels.FP4Linear, (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)),
+        ("mxfp4", kernels.FP4Linear, (1, 16, 32, 64, 128, 256, 512, 1024, 4096)),
         ("nvfp4", kernels.FP4Linear, (1, 64)),
         ("mxfp6_e2m3", kernels.FP6Linear, (1, 64, 256)),
     ):

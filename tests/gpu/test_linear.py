@@ -75,7 +75,7 @@ def test_wgmma_matches_a_double_product_with_every_tile(format, dtype):
             product = wgmma.planned(x.shape, 270, format, dtype, 0, config)
             assert_linear(out := product(x, weight, bias), x, weight, bias)
             assert torch.equal(out, product(x, weight, bias))
-    for shape in ((17, 2, 128), (1024, 4500, 384), (40, 130, 16512)):
+    for shape in ((17, 2, 128), (512, 4500, 384), (40, 130, 16512)):
         x, weight, _ = operands(*shape, format, dtype)
         assert_linear(forced("wgmma", x, weight), x, weight)
 

@@ -160,7 +160,7 @@ def test_bad_arguments_are_named():
         (1, 14336, 4096, False, "few rows, 4 bits"),
         (48, 2880, 2880, True, "few rows, 4 bits"),
         (49, 4096, 4096, False, "some rows"),
-        (1025, 4096, 4096, False, "other"),
+        (513, 4096, 4096, False, "other"),
         (49, 512, 4096, False, "other"),
         (49, 4096, 4096, True, "many rows in mxfp4"),
         (17, 32768, 512, False, "other"),
@@ -238,7 +238,7 @@ def test_streaming_compiles(capability, format, dtype, instruction, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_wgmma_fits_shared_memory_and_gives_each_block_a_step(format):
-    for rows, features, cols in itertools.product((17, 64, 200, 1024), (2, 4096, 128256), (128, 640, 14336)):
+    for rows, features, cols in itertools.product((17, 64, 200, 512), (2, 4096, 128256), (128, 640, 14336)):
         config = wgmma.choose(rows, features, cols, format, 132, SHARED_LIMITS[90])
         assert config.shared_bytes(format) <= SHARED_LIMITS[90] and config.splits <= cols // 128
     assert wgmma.choose(64, 4096, 14336, format, 132, SHARED_LIMITS[90]).splits > 1

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from kernelgate.kernels._attention import decoding
-from kernelgate.kernels._launch import new_matrix, on_device
+from kernelgate.kernels._launch import allocator, on_device
 
 
 class Tuning(NamedTuple):
@@ -51,7 +51,8 @@ class Plan:
         splits = count_splits(batch * groups, -(-min(keys, queries + behind) // tile), sms)
         early = tuning.early and is_recent
         is_large = rows * columns > 8192  # for the registers of four warps, and for 100 kB of shared memory
-        self._shape, self._partial = tuple(q.shape), (batch * heads * queries * splits, width + 4)
+        self._new_out = allocator(q.get_device(), q.shape, q.dtype)
+        self._new_partial = allocator(q.get_device(), (batch * heads * queries * splits, width + 4), torch.float32)
         self._attend = _Launch(
             decoding.attend_split,
             (splits, groups, batch),
@@ -85,12 +86,12 @@ class Plan:
         key_mask: Tensor | None = None,
         **_: object,
     ) -> Tensor:
-        out = q.new_empty(self._shape)
+        out = self._new_out()
         with on_device(q):
             if self._join is None:
                 self._attend.run(q, k, v, lengths, key_mask, out)
             else:
-                partial = new_matrix(q, *self._partial, torch.float32)
+                partial = self._new_partial()
                 self._attend.run(q, k, v, lengths, key_mask, partial)
                 self._join.run(partial, out)
         return out

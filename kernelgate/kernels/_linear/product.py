@@ -16,7 +16,7 @@ from kernelgate.kernels._quantize.formats import FORMATS
 _DTYPES = (torch.bfloat16, torch.float16)
 # A fused kernel decodes the weight again for each group of rows. Past these, decoding it once is cheaper: for groups
 # of 16 rows, and for wgmma's of up to 256.
-FEW_ROWS, SOME_ROWS = 48, 1024
+FEW_ROWS, SOME_ROWS = 48, 512
 _STREAMED_ROWS = 16  # one group, which `streaming` takes in a single launch
 
 

@@ -6,7 +6,8 @@
 // each feature's span in one run, and add up the warps' sums in a fixed order.
 //
 // Besides what decode.cuh needs, the host defines WARPS, CHUNK (columns), SLOTS (in the ring), OCTETS (a block takes
-// eight times as many rows) and RAGGED (the columns are a multiple of 8, but not of 128).
+// eight times as many rows), AHEAD (tiles that go to L2 at the start) and RAGGED (the columns are a
+// multiple of 8, but not of 128).
 
 #include "decode.cuh"
 #include "pipeline.cuh"
@@ -224,6 +225,18 @@ void fetch_and_add_up(const Problem& p, Shared& shared, int warp, unsigned lane)
   }
 }
 
+// While the kernel before this one ends. Whatever that still writes goes through L2 too, so nothing here goes stale.
+void prefetch_weights(const Problem& p) {
+#if __CUDA_ARCH__ >= 900
+  const unsigned long long feature = p.first_feature + threadIdx.x;
+  if (PIECE != 16 || threadIdx.x >= min(p.tiles, AHEAD) * TILE || feature >= p.features) return;
+  const unsigned row_bytes = p.blocks() * BLOCK_BYTES;
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               ::"l"(p.data + feature * row_bytes), "r"(min(row_bytes, DATA_BYTES)), "l"(read_once()));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(p.scales + feature * p.blocks()));
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(32 * (WARPS + HELPERS), 1)
     linear_streaming(const Half* x, const Byte* data, const Byte* scales, const float* tensor_scale, const Half* bias,
                      Half* out, int rows, int features, int cols, int most_tiles) {
@@ -240,6 +253,7 @@ extern "C" __global__ void __launch_bounds__(32 * (WARPS + HELPERS), 1)
   const int tiles = min(most_tiles, (features - first + TILE - 1u) / TILE);
   const Problem problem{x, data, scales, tensor_scale, bias, out, rows, features, cols, first_row, first, tiles};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  prefetch_weights(problem);
   __syncthreads();
   await_inputs();
   if (warp >= HELPERS) multiply_chunks(problem, shared, warp - HELPERS, threadIdx.x % 32);

@@ -17,9 +17,9 @@ TILE_ROWS = 16, 32, 64, 128, 192, 256
 
 _FEATURES = _STEP = 128  # of a block, and the columns that it takes at a time
 _THREADS, _MOST_STAGES, _MOST_SPLITS = 384, 8, 16
-# In an SM's clock cycles: decoding a step, starting and ending a block, and one more kernel.
-_DECODING, _BLOCK, _KERNEL = 450, 3000, 3000
-_L2_BYTES_PER_CYCLE = 3000
+# In an SM's clock cycles, as measured on an H200: a step, each row in it, a block's start and end, and one more kernel.
+_DECODING, _ROW, _BLOCK, _KERNEL = 650, 6.3, 4000, 2000
+_L2_BYTES_PER_CYCLE = 2500
 
 
 class Config(NamedTuple):
@@ -48,7 +48,7 @@ def options(cols: int, format: str, shared_limit: int) -> list[Config]:
 def choose(rows: int, features: int, cols: int, format: str, processors: int, shared_limit: int) -> Config:
     def cycles(config: Config) -> float:
         steps = -(-cols // (_STEP * config.splits))
-        block = steps * max(8 * config.rows + 100, _DECODING) + _BLOCK + 10 * config.rows
+        block = steps * (_DECODING + _ROW * config.rows) + _BLOCK + 10 * config.rows
         adding_up = _KERNEL + 8 * config.splits * rows * features / _L2_BYTES_PER_CYCLE
         return -(-config.blocks(rows, features) // processors) * block + adding_up * (config.splits > 1)
 
