@@ -1,13 +1,17 @@
 import gc
+import json
+import os
+from pathlib import Path
 
 import filelock
 import pytest
 import torch
+from helpers import Project
 
 from kernelgate.flags import gpus
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _needs_hopper():
     if not (gpus.visible() and torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU")
@@ -22,3 +26,12 @@ def room(pytestconfig):
         yield
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def checked(tmp_path_factory):
+    """CHECKED_PROJECT may name a folder with an earlier check's `home`, and its report as `check.json`."""
+    if folder := os.environ.get("CHECKED_PROJECT"):
+        return Project(Path(folder).resolve()), json.loads(Path(folder, "check.json").read_text())
+    project = Project(tmp_path_factory.mktemp("gpu"))
+    return project, project.json("check", "--offline")

@@ -2,11 +2,6 @@
 
 import importlib.util
 import json
-import os
-from pathlib import Path
-
-import pytest
-from helpers import Project
 
 from kernelgate.flags import graphs
 from kernelgate.probes import flex
@@ -33,15 +28,6 @@ USER = """
         launched = {event.name for event in profile.events() if event.name.startswith("softmax_")}
         print(softmax.chosen(x), *launched or ["torch"])
 """
-
-
-@pytest.fixture(scope="module")
-def checked(tmp_path_factory):
-    """CHECKED_PROJECT may name a folder with an earlier check's `home`, and its report as `check.json`."""
-    if folder := os.environ.get("CHECKED_PROJECT"):
-        return Project(Path(folder).resolve()), json.loads(Path(folder, "check.json").read_text())
-    project = Project(tmp_path_factory.mktemp("gpu"))
-    return project, project.json("check", "--offline")
 
 
 def test_the_probes_give_hoppers_answers(checked):

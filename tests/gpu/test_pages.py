@@ -6,14 +6,11 @@ With RECORD_STATE=1 it keeps a compact copy of that state, on which the same che
 import os
 import shutil
 
-from helpers import Project
 from measured_pages import RECORDED, pages_of, restore, save
 
 
-def test_the_pages_show_what_was_measured(tmp_path):
-    project = Project(tmp_path)
-    project.run("check", "--offline", "--op", "softmax", "--op", "matmul")
-    project.run("bench", "stack.copy", "stack.matmul", "stack.graph", "--offline")
+def test_the_pages_show_what_was_measured(checked, tmp_path):
+    project, _ = checked
     project.run("probe", "dtype.*", "triton.tma", "--arch", "sm_80,sm_90a,sm_100a", "--offline")
     save(project.home, copy := tmp_path / RECORDED.name)
     for home in (project.home, restore(copy, tmp_path / "copy")):

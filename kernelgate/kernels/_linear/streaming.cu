@@ -6,8 +6,7 @@
 // each feature's span in one run, and add up the warps' sums in a fixed order.
 //
 // Besides what decode.cuh needs, the host defines WARPS, CHUNK (columns), SLOTS (in the ring), OCTETS (a block takes
-// eight times as many rows), AHEAD (tiles that go to L2 at the start) and RAGGED (the columns are a
-// multiple of 8, but not of 128).
+// eight times as many rows) and RAGGED (the columns are a multiple of 8, but not of 128).
 
 #include "decode.cuh"
 #include "pipeline.cuh"
@@ -225,11 +224,12 @@ void fetch_and_add_up(const Problem& p, Shared& shared, int warp, unsigned lane)
   }
 }
 
-// While the kernel before this one ends. Whatever that still writes goes through L2 too, so nothing here goes stale.
+// The first tile goes to L2 while the kernel before this one ends. What that still writes goes there too, so nothing
+// can be stale. More tiles would only delay the first.
 void prefetch_weights(const Problem& p) {
 #if __CUDA_ARCH__ >= 900
   const unsigned long long feature = p.first_feature + threadIdx.x;
-  if (PIECE != 16 || threadIdx.x >= min(p.tiles, AHEAD) * TILE || feature >= p.features) return;
+  if (PIECE != 16 || threadIdx.x >= TILE || feature >= p.features) return;
   const unsigned row_bytes = p.blocks() * BLOCK_BYTES;
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
                ::"l"(p.data + feature * row_bytes), "r"(min(row_bytes, DATA_BYTES)), "l"(read_once()));

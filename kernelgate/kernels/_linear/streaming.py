@@ -24,7 +24,6 @@ class Config(NamedTuple):
     slots: int  # in the ring
     octets: int  # of rows, for each block
     tiles: int  # of features, for each block
-    ahead: int = 2  # of those, how many are asked for before the earlier kernel has ended
 
     def shared_bytes(self, format: str) -> int:
         """The size of the kernel's `Shared`."""

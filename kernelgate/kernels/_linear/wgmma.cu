@@ -211,6 +211,7 @@ void multiply(const Addresses& at, const Sizes& size, const Part& part, Ring rin
       for (int i = 0; i < 4; ++i) product(sums, a[half][i], input + 2 * i);
       products_commit();
       await_products<1>();
+      if (half == 0) __syncwarp();
       if (half == 0 && previous && lane == 0) barrier_arrive(previous);
     }
     previous = ring.free();

@@ -19,7 +19,7 @@ _LATENCY = 2380  # from a stage's release until it is full again
 _MEMORY_SHARE = 0.86  # of the bus's rate
 _TILE_END = 1800 / 32768  # for each element of a tile
 _LARGE_CLUSTER = 230  # to start a cluster of more than two blocks
-_FIX_UP = 3500  # the second kernel. It is set high, since a narrow gain isn't worth a second launch from Python.
+_FIX_UP = 3000  # the second kernel. It is set high, since a narrow gain isn't worth a second launch from Python.
 _FIX_UP_SLOT = 40  # each of the slots that one of its threads adds
 _PARTIAL = 14500 / 32768  # each partial sum, if all SMs write one
 

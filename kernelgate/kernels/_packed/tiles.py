@@ -19,7 +19,7 @@ _SUMMING_THREADS = 1024  # as edges.cu is compiled for
 _CLEARED_BY_A_THREAD = 64  # bytes
 # Below this many bytes, the wait for edges.cu would be a large share of the time, so each block makes its own table.
 ALONE_BYTES = 2**27
-ALONE_LOADS = 8  # for each thread: a large tile spreads the cost of that table
+ALONE_LOADS = 4  # for each thread: a large tile spreads the cost of that table
 _ALONE_THREADS, _ALONE_SEGMENTS = 256, 1024
 
 
