@@ -18,6 +18,7 @@ _Attribute = driver.CUfunction_attribute
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _STAY = contextlib.nullcontext()
 _RAISING = threading.Lock()  # or one thread might lower the limit on shared memory that another has just raised
+witnesses: list[set["Kernel"]] = []  # the last gathers each kernel that is launched
 
 
 class DriverError(RuntimeError):
@@ -118,6 +119,8 @@ class Kernel:
         # The thread's context may be another GPU's, or none yet.
         with _STAY if int(driver.cuCtxGetCurrent()[1]) == self._context_id else self.current():
             call(driver.cuLaunchKernelEx, config, self._function, arguments.address, 0)
+        if witnesses:
+            witnesses[-1].add(self)
 
     def bound(
         self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
@@ -147,6 +150,8 @@ class Kernel:
                 with self.current():
                     call(queue, config, function, arguments.address, 0)
             spare.append(taken)
+            if witnesses:
+                witnesses[-1].add(self)
 
         return launch
 

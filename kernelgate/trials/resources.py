@@ -15,7 +15,7 @@ def watch() -> Iterator[list[dict[str, Any]]]:
     kernels: list[dict[str, Any]] = []
     with (
         _spy("triton.compiler.compiler", "CompiledKernel", "launch_metadata") as from_triton,
-        _spy("kernelgate.cuda.kernel", "Kernel", "launch") as from_cuda,
+        _cuda_launches() as from_cuda,
     ):
         yield kernels
     for kernel in from_triton:
@@ -29,7 +29,8 @@ def watch() -> Iterator[list[dict[str, Any]]]:
                 "shared_bytes": kernel.metadata.shared,
             }
         )
-    kernels += [{"name": kernel.name, "toolchain": "nvrtc", **kernel.resources()} for kernel in from_cuda]
+    by_name = sorted(from_cuda, key=lambda kernel: kernel.name)
+    kernels += [{"name": kernel.name, "toolchain": "nvrtc", **kernel.resources()} for kernel in by_name]
 
 
 def ops_called() -> contextlib.AbstractContextManager[list[Any]]:
@@ -40,6 +41,19 @@ def compiled_graphs() -> int:
     """How many torch.compile has made in this process."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
     return int(counters["stats"]["unique_graphs"]) if counters is not None else 0
+
+
+@contextlib.contextmanager
+def _cuda_launches() -> Iterator[set[Any]]:
+    try:
+        from kernelgate.cuda.kernel import witnesses
+    except ImportError:  # cuda-bindings is optional
+        witnesses = []
+    witnesses.append(set())
+    try:
+        yield witnesses[-1]
+    finally:
+        witnesses.pop()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 
 import kernelgate
 from kernelgate.kernels import softmax
-from kernelgate.trials import correctness
+from kernelgate.trials import correctness, resources
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # Widths in 16-bit elements. Between them they reach each kernel, with full and nearly empty threads.
@@ -213,3 +213,10 @@ def test_variants_run_on_a_new_threads_own_stream(forced):
     thread.start()
     thread.join()
     assert torch.equal(found[0], expected)
+
+
+def test_a_check_sees_the_kernel_of_a_launch_that_was_bound_before():
+    softmax.function("warp")(x := scores("warp"))
+    with resources.watch() as kernels:
+        softmax.function("warp")(x)
+    assert [(one["name"], one["registers"] > 0) for one in kernels] == [("softmax_narrow", True)]

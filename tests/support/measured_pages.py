@@ -107,7 +107,7 @@ class Pages:
     def _timings(self, name, version="%", rival="%"):
         """By name, case and variant: the latest run's figures, which are its rerun's if it has one."""
         query = """SELECT * FROM timings WHERE stack_id = ? AND name LIKE ? AND version LIKE ? AND rival LIKE ?
-            AND status = 'done' AND NOT retired ORDER BY id"""
+            AND status = 'done' AND NOT retired AND purpose NOT LIKE 'graph%' ORDER BY id"""
         groups = defaultdict(list)
         for row in stored(self.home, query, self.stack, name, version, rival):
             groups[row["name"], row["case"], row["variant"]].append(row)

@@ -204,3 +204,10 @@ def test_a_check_lets_a_training_step_under_autocast_use_the_winner(project):
     project.write("watchlist.yaml", "ops: [mine]")
     project.run("check")
     assert project.python(step).stdout.split() == ["prompt", "torch.bfloat16", "torch.float32"]
+
+
+@pytest.mark.parametrize("mask", [{"window": 8}, {"ids": "int64"}, {"static": "lengths+key_mask"}])
+def test_attention_with_grouped_heads_and_a_mask_only_has_its_arguments_cast(mask):
+    call = Call.make(kernels.attention, {"batch": 1, "queries": 24, "heads": "4/2x16", **mask}, CPU)
+    judge = Judge(kernels.attention, "banded", call, CPU, contextlib.nullcontext, ())
+    assert autocasting.casts(judge, call)["bfloat16"] == ["q:bfloat16", "k:bfloat16", "v:bfloat16"]

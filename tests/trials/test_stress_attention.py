@@ -1,6 +1,7 @@
 """Fused attention keeps each row's log-sum in fp32. That is honest, and the scales of a check must allow for it."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
@@ -9,6 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kernelgate
 from kernelgate.trials import correctness, stress
+from kernelgate.trials.calls import Call
+from kernelgate.trials.stress.case import Magnitude, Stress
+from kernelgate.trials.stress.judge import Judge, StressMismatch
 
 
 def shares_of(scores, log_sums):
@@ -46,3 +50,22 @@ def test_attention_with_an_fp32_log_sum_passes_at_every_scale(tokens):
     found = correctness.check(op, "fused", case, torch.device("cpu"), contextlib.nullcontext, stress.Scope(["scale"]))
     assert found["status"] == "right", found["reason"]
     assert found["details"]["stressed"]["scale"] > 20
+
+
+@pytest.mark.parametrize(("unlucky", "counts"), [(lambda draw: draw > 1, False), (lambda draw: False, True)])
+def test_a_saturated_gradient_counts_only_if_the_baseline_copes_with_every_incoming_one(unlucky, counts):
+    draws = itertools.count(1)
+
+    def with_error(x, error):
+        y = x * 2
+        if x.dtype == torch.float32 and x.abs().max() > 1000:
+            y.register_hook(lambda gradient: gradient * (1 + error()))
+        return y
+
+    cpu, x = torch.device("cpu"), torch.randn(64, requires_grad=True)
+    op = kernelgate.op(cases=[{}], inputs=tuple)(lambda x: with_error(x, lambda: unlucky(next(draws))))
+    op.variant("v")(lambda x: with_error(x, lambda: 2))
+    judge = Judge(op, "v", Call((x,), {}), cpu, contextlib.nullcontext, ())
+    large = Stress("scale", "x times 2^16", Call(((x * 2**16).detach().requires_grad_(),), {}), Magnitude.ENLARGED)
+    with pytest.raises(StressMismatch, match="the gradient of x") if counts else contextlib.nullcontext():
+        assert not judge.test(large)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kernelgate
 from kernelgate.kernels._attention import banded, cache, cases, flex, masks, sdpa
-from kernelgate.kernels._launch import autocasting, is_plain
+from kernelgate.kernels._launch import FLOATS, autocasting, is_plain
 
 __all__ = ["attention"]
 
@@ -49,6 +49,9 @@ def attention(
     call = masks.Call(q, k, v, causal, window, documents, scale, lengths, key_mask)
     if (problem := masks.problem(call)) is not None:
         raise ValueError(f"attention: {problem}")
+    if autocasting(q):  # now, and not once keys have been repeated: a check can then see that autocast only casts these
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) if x.dtype in FLOATS else x for x in (q, k, v))
+        call = call._replace(q=q, k=k, v=v)
     return cache.ordinary(call) if call.has_cache() and q.numel() and v.numel() else sdpa.ordinary(call)
 
 

@@ -116,7 +116,7 @@ TIMED: list[dict[str, Any]] = [
 EDGES: list[dict[str, Any]] = [
     _BF16 | {"queries": 256, "keys": 896, "causal": False, "window": 200, "ids": "int64"},
     _FP16 | {"queries": 300, "keys": 777},
-    _GEMMA | {"queries": 200, "keys": 333, "ids": "int64", "grad": True},
+    _GEMMA | {"queries": 333, "ids": "int64", "grad": True},
     _DECODING | {"queries": 5, "keys": 777, "heads": "8/4x256", "window": 200},
     _DECODING | {"queries": 3, "keys": 333, "heads": "3/3x80", "causal": False, "static": "key_mask"},
 ]

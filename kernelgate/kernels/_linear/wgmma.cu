@@ -70,7 +70,7 @@ PRODUCT(192, SUMS_0 ", " SUMS_1 ", " SUMS_2, "%96, %97, %98, %99", "%100",
 PRODUCT(256, SUMS_0 ", " SUMS_1 ", " SUMS_2 ", " SUMS_3, "%128, %129, %130, %131", "%132",
         BIND_32(s, 0), BIND_32(s, 32), BIND_32(s, 64), BIND_32(s, 96))
 
-// A place in the ring of stages. A stage is `full` once it is loaded, and `free` once every warp has used it.
+// A place in the ring of stages. A stage is `full` once it is loaded, and `free` once every lane has used it.
 struct Ring {
   u32 base, index = 0, parity = 0;
 
@@ -211,8 +211,7 @@ void multiply(const Addresses& at, const Sizes& size, const Part& part, Ring rin
       for (int i = 0; i < 4; ++i) product(sums, a[half][i], input + 2 * i);
       products_commit();
       await_products<1>();
-      if (half == 0) __syncwarp();
-      if (half == 0 && previous && lane == 0) barrier_arrive(previous);
+      if (half == 0 && previous) barrier_arrive(previous);
     }
     previous = ring.free();
   }
@@ -239,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) linear_wgmma(c
   if (threadIdx.x < STAGES) {
     const Ring stage{ring.base, threadIdx.x};
     barrier_init(stage.full(), 1 + FETCHERS);
-    barrier_init(stage.free(), WARPS);
+    barrier_init(stage.free(), 32 * WARPS);
     show_to_tma();
   }
   const Part part(size);

@@ -20,6 +20,7 @@ from kernelgate.trials.stress.case import Magnitude, Stress
 
 _UNKNOWN = Errors(0.0, 0.0, 0.0, 0)
 _GRADIENT = "the gradient of"
+_DRAWS = 6
 
 
 class StressMismatch(Mismatch):
@@ -89,23 +90,41 @@ class Judge:
             return False
         stress = stress._replace(size=stress.size or self._size)
         try:
-            with self.excused(stress.label):
-                baseline, weights = self._observe(self.op.baseline, stress, None)
             try:
-                with self.blame(str(stress)):
-                    got, _ = self._observe(self.variant.call, stress, weights)
+                self._try(stress)
             except Mismatch:
+                self._require_no_luck(stress)
                 raise
-            except Exception as error:
-                error.add_note(f"({stress})")
-                raise
-            self._compare(stress, got, baseline, weights, self._usual)
         except Uncoped:
             return False
         except Mismatch as mismatch:
             raise StressMismatch(stress, mismatch) from None
         self.counted[stress.kind] += 1
         return True
+
+    def _try(self, stress: Stress) -> None:
+        with self.excused(stress.label):
+            baseline, weights = self._observe(self.op.baseline, stress, None)
+        try:
+            with self.blame(str(stress)):
+                got, _ = self._observe(self.variant.call, stress, weights)
+        except Mismatch:
+            raise
+        except Exception as error:
+            error.add_note(f"({stress})")
+            raise
+        self._compare(stress, got, baseline, weights, self._usual)
+
+    def _require_no_luck(self, stress: Stress) -> None:
+        """Raises Uncoped unless the baseline copes with other incoming gradients too.
+
+        Where a function saturates, one row may make up a whole gradient. Each side's error is then a single random
+        number, and the baseline's is sometimes small by chance.
+        """
+        if stress.magnitude in (Magnitude.ENLARGED, Magnitude.SHIFTED) and stress.call.needs_gradients():
+            for _ in range(_DRAWS):
+                with contextlib.suppress(Mismatch):
+                    self._try(stress)
 
     @contextlib.contextmanager
     def excused(self, label: str) -> Iterator[None]:

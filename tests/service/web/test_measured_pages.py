@@ -7,8 +7,7 @@ from serving import stored
 
 
 def test_the_pages_of_a_state_that_was_recorded_on_a_gpu(tmp_path):
-    if not RECORDED.exists():
-        pytest.skip("no state has been recorded; on a GPU, run RECORD_STATE=1 pytest tests/gpu/test_pages.py")
+    """A first check on an H200. To record another, run `RECORD_STATE=1 pytest tests/gpu/test_pages.py` on a GPU."""
     with pages_of(restore(RECORDED, tmp_path / "recorded")) as pages:
         assert all([pages.check_benchmarks(), pages.check_ceilings(), pages.check_compiled()])
 
