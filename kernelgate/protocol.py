@@ -11,6 +11,8 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeGuard, TypeVar
 
 from kernelgate.status import Status
 
+LAYERS = "layers"  # the choice of a model's flag whose "off" keeps the swapped layers on their own code
+
 Versions = dict[str, str]  # by package or library
 Hashes = dict[str, str]  # by file
 

@@ -12,8 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernelgate.flags import lookup, overrides
 from kernelgate.models import blocks, decoding, mlps, patching, sampling
 from kernelgate.models.model_identity import identity
-
-LAYERS = "layers"  # "off" keeps the swapped layers on their own code
+from kernelgate.protocol import LAYERS
 
 # Each choice's options, with the features that they need.
 _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {

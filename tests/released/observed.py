@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from released import declared
 from released.machine import example_machine
 
-from kernelgate.service.core import decide
+from kernelgate.service.core import contests
 from kernelgate.service.pipeline.upgrades import paired_timing
 
 # A variant gives its microseconds, or None for a wrong answer.
@@ -88,7 +88,7 @@ FINDINGS = re.compile(r"\.(broken|lost|wrong|slower|larger|gained|fixed|faster|s
 
 def describe(found, folder):
     with example_machine(folder, TORCH) as machine, Upstream() as upstream:
-        with mock.patch.object(decide, "PROCESSES", 1), mock.patch.object(paired_timing, "PROCESSES", 1):
+        with mock.patch.object(contests, "PROCESSES", 1), mock.patch.object(paired_timing, "PROCESSES", 1):
             stack = _commands(found, machine, upstream)
         with machine.api(stack) as client:
             _service(found, client)

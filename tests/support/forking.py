@@ -22,7 +22,7 @@ import typer.main
 import kernelgate
 from kernelgate.cli import main as cli
 from kernelgate.flags import paths
-from kernelgate.service.core import decide
+from kernelgate.service.core import contests
 from kernelgate.service.pipeline import inspection, poll, probing, survey
 from kernelgate.service.pipeline.trialling import Trials
 from kernelgate.service.store import database
@@ -142,7 +142,7 @@ def serve():
         # These take a third of a short command's time. An engine that was disposed of keeps its compiled queries.
         typer.main.get_command = functools.cache(typer.main.get_command)
         database._sqlite = functools.cache(database._sqlite)
-        decide.PROCESSES = 1  # the other two would run the same lines
+        contests.PROCESSES = 1  # the other two would run the same lines
         for line in sys.stdin:
             name, arguments = json.loads(line)
             print(json.dumps(globals()[name](**arguments)), flush=True)

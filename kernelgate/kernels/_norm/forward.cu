@@ -55,14 +55,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) rms_norm_forward(cons
 
 #pragma unroll
   for (u32 c = 0, column = lane; c < CHUNKS; ++c, column += lanes) {
-    Floats y = x[c].floats(), factor = weight[c].floats();
-    if (!WEIGHTED || call.offset) {  // with `cast_first`, the arithmetic can only just keep up with the memory
-      factor = factor_of(weight[c], call.offset);
-      if (CAST_FIRST) factor = rounded<WEIGHT>(factor);
-    }
+    Floats y = x[c].floats(), factor = factor_of(weight[c], call.offset);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) y[i] *= scale;
-    if (CAST_FIRST) y = rounded<ELEMENT>(y);
+    if (CAST_FIRST) y = rounded<ELEMENT>(y), factor = rounded<WEIGHT>(factor);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) y[i] *= factor[i];
     if (column < end) store(call.y + out_at + column, y);

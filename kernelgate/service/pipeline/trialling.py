@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from kernelgate.flags import call_text, graphs
 from kernelgate.protocol import CheckTask, TimeTask
-from kernelgate.service.core.decide import Decision, Standing, autocast_casts, decide, judge, rejection
+from kernelgate.service.core.contests import Decision, Standing, judge
+from kernelgate.service.core.decide import autocast_casts, decide, rejection
 from kernelgate.service.core.pairing import summarise
 from kernelgate.service.core.records import (
     IN_GRAPH,

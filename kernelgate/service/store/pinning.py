@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from kernelgate.flags import graphs
 from kernelgate.flags.file import FlagValue
 from kernelgate.flags.overrides import BASELINE
+from kernelgate.protocol import LAYERS
 from kernelgate.service.core.decide import decide
 from kernelgate.service.core.records import Evidence, OpInfo
 from kernelgate.service.core.tunings import Tuning
@@ -37,7 +38,7 @@ def scope(op: OpInfo, evidence: Evidence, variant: str, bucket: str | None) -> S
 def model_scope(tunings: Sequence[Tuning], option: str, choice: str | None) -> Scope:
     """A model's buckets are its choices. An option may be pinned if its latest trial kept the outputs."""
     latest = {one.choice: one for tuning in reversed(tunings) for one in tuning.tried if one.option == option}
-    allowed = {"layers"} if option == "off" else {name for name, one in latest.items() if one.speedup} - {"layers"}
+    allowed = {LAYERS} if option == "off" else {name for name, one in latest.items() if one.speedup} - {LAYERS}
     if choices := sorted(allowed if choice is None else allowed & {choice}):
         return Scope(choices)
     return Scope([], "no tuning of this version of the model has found that it keeps the outputs")

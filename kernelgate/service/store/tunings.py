@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import delete, orm, select
 
+from kernelgate.protocol import LAYERS
 from kernelgate.service.core.records import OpInfo, VariantInfo
 from kernelgate.service.core.tunings import Tuning
 from kernelgate.service.store.schema import Json, TuningRow, TuningRunRow, now
@@ -31,7 +32,7 @@ def models(db: orm.Session, stack_id: str) -> list[OpInfo]:
     options: dict[str, set[str]] = {}
     for tuning in newest_first(db, stack_id=stack_id):
         if tuning.model:
-            options.setdefault(tuning.model, set()).update(one.option for one in tuning.tried if one.choice != "layers")
+            options.setdefault(tuning.model, set()).update(one.option for one in tuning.tried if one.choice != LAYERS)
     return [
         OpInfo(
             name=name,

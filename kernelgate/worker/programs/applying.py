@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torch.nn import Module
 
 from kernelgate.flags import lookup, ops, overrides
+from kernelgate.protocol import LAYERS
 
 if TYPE_CHECKING:
     from kernelgate.models import Applied
@@ -36,7 +37,7 @@ class Applying:
             self._note(why)
             return
         applied = models.apply(model)
-        if applied.choices.keys() - {"layers"}:
+        if applied.choices.keys() - {LAYERS}:
             self._note("")
             return
         why = f"no variant has won for the calls of {label}; {_ADVICE}"

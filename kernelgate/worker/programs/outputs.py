@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelgate import models
+from kernelgate.protocol import LAYERS
 from kernelgate.worker.programs.replay import Replay, of_all_ranks, tensors
 
 TIMES = 4  # what two of torch's attention back ends differ by
@@ -70,7 +71,7 @@ class Reference:
         """
         replay, errors = self._replay, [[one.rounding * (one.rows > 1) for one in self._wanted]]
         is_eager = "sdpa" in models.offered(replay.model).get("attention", ())
-        replay.use({"attention": "sdpa", "layers": "off"} if is_eager else None)
+        replay.use({"attention": "sdpa", LAYERS: "off"} if is_eager else None)
         with _uncompiled():
             found = list(self._by_back_end())
         errors += [_errors(other, found[0]) for other in found[1:]]

@@ -9,13 +9,13 @@ from statistics import median
 
 from kernelgate import models
 from kernelgate.flags import lookup, paths, verify_file
-from kernelgate.protocol import Plan, ProgramFound, TrialFound
+from kernelgate.protocol import LAYERS, Plan, ProgramFound, TrialFound
 from kernelgate.trials import blocks
 from kernelgate.worker.programs import profiling
 from kernelgate.worker.programs.outputs import Reference
 from kernelgate.worker.programs.replay import FLAGS, Choices, Replay, of_all_ranks
 
-_OFF = {"layers": "off"}
+_OFF = {LAYERS: "off"}
 _ONLY_FOR_GENERATE, _NOT_FOR_GENERATE = ("cache",), ("blocks",)
 _TRIAL_SECONDS, _PROOF_SECONDS = 4.0, 12.0
 _PATIENCE = 4  # times as long, for a large gain that some block contradicts
@@ -43,19 +43,19 @@ class Search:
         for choice, option in held.items():
             if option in offered.get(choice, ()):
                 self._try(choice, option, must_win=False)
-        layers = self._try("layers", "on", must_win="layers" in held) if has_winners else None
+        layers = self._try(LAYERS, "on", must_win=LAYERS in held) if has_winners else None
         before = self._best
         for choice in sorted(offered, key=lambda choice: choice not in _ONLY_FOR_GENERATE):  # the largest gain first
             for option in offered[choice]:
                 if option != held.get(choice):
                     self._try(choice, option)
         if layers and layers["speedup"] and not layers["kept"] and self._best != before:
-            layers = self._try("layers", "on", must_win="layers" in held)  # a graph or a compiler hides launch costs
+            layers = self._try(LAYERS, "on", must_win=LAYERS in held)  # a graph or a compiler hides launch costs
 
         choices = {choice: option for choice, option in held.items() if option not in offered.get(choice, ())}
-        choices |= {choice: option for choice, option in (self._best or {}).items() if choice != "layers"}
+        choices |= {choice: option for choice, option in (self._best or {}).items() if choice != LAYERS}
         if layers:
-            choices = {choice: option for choice, option in choices.items() if choice != "layers"}
+            choices = {choice: option for choice, option in choices.items() if choice != LAYERS}
             choices |= {} if layers["kept"] else _OFF
         found["choices"] = choices
         if self._best is not None:
@@ -76,7 +76,7 @@ class Search:
 
     def _try(self, choice: str, option: str, *, must_win: bool = True) -> TrialFound:
         candidate = {**(_OFF if self._best is None else self._best), choice: option}
-        if choice == "layers":
+        if choice == LAYERS:
             del candidate[choice]
         trial = TrialFound(choice=choice, option=option, kept=False, harmful=True, speedup=None, reason="")
         if self._earlier and (self._earlier[0]["choice"], self._earlier[0]["option"]) == (choice, option):
@@ -96,7 +96,7 @@ class Search:
     def _judge(self, trial: TrialFound, candidate: Mapping[str, str], *, must_win: bool) -> None:
         margin = self._plan["margin"]
         try:
-            if trial["choice"] == "layers" and (wrong := self._wrong_variant()):
+            if trial["choice"] == LAYERS and (wrong := self._wrong_variant()):
                 trial["reason"] = wrong
                 return
             self._replay.use(candidate)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seeded import examples
 
-from kernelgate.service.core.decide import MARGIN, PROCESSES, decide
+from kernelgate.service.core.contests import MARGIN, PROCESSES
+from kernelgate.service.core.decide import decide
 from kernelgate.service.core.records import (
     CaseInfo,
     Check,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kernelgate.protocol import ModelFound, Plan, ProgramFound, TrialFound
-from kernelgate.service.core.decide import MARGIN
+from kernelgate.protocol import LAYERS, ModelFound, Plan, ProgramFound, TrialFound
+from kernelgate.service.core.contests import MARGIN
 from kernelgate.service.core.tunings import Calls, Share, Trial, Tuning
 from kernelgate.service.pipeline import probing, survey
 from kernelgate.service.pipeline.target import Target
@@ -14,7 +14,7 @@ from kernelgate.service.store import tunings
 from kernelgate.service.store.flag_versions import Flag, Standing
 
 _KERNELS = "kernelgate.kernels"
-_LAYERS_OFF = {"layers": "off"}
+_LAYERS_OFF = {LAYERS: "off"}
 _MOST_SEARCHES = 3  # each after the first is without a variant that was wrong on the program's tensors
 
 
@@ -42,7 +42,7 @@ class ModelTuning:
             # What does harm is turned off even so: a later check may flip the ops' winners.
             is_harmful = {(one.choice, one.option): one.harmful for one in result.tried}
             choices = {choice: option for choice, option in self._held.items() if not is_harmful.get((choice, option))}
-            choices |= _LAYERS_OFF if is_harmful.get(("layers", "on")) else {}
+            choices |= _LAYERS_OFF if is_harmful.get((LAYERS, "on")) else {}
         self._flip(choices)
 
     def _require_evidence_can_count(self) -> None:
@@ -73,7 +73,7 @@ class ModelTuning:
             found = self._search(staged := target.flags.pinned(staged))
             if not found.get("mismatches"):
                 break
-            result.tried += [Trial.model_validate(one) for one in found["tried"] if one["choice"] == "layers"]
+            result.tried += [Trial.model_validate(one) for one in found["tried"] if one["choice"] == LAYERS]
         else:
             trials.settle()
         self._take(found)

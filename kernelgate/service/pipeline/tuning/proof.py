@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from kernelgate.protocol import Plan
+from kernelgate.protocol import LAYERS, Plan
 from kernelgate.service.core import metrics
-from kernelgate.service.core.decide import Standing, judge
+from kernelgate.service.core.contests import Standing, judge
 from kernelgate.service.core.pairing import Blocks, pooled, summarise
 from kernelgate.service.core.records import Pairing
 from kernelgate.service.core.tunings import Tuning
@@ -68,7 +68,7 @@ class Proof:
         if ran.failed or is_short or "problem" in ran.found:
             is_ours = goes_on_with and "blocks" in ran.found and ran.failed
             raise (Harmful if is_ours else NoGain)(went_wrong(ran, "with the new flags" if is_ours else "when timed"))
-        kept = {one.choice: one.option for one in self._result.tried if one.kept and one.choice != "layers"}
+        kept = {one.choice: one.option for one in self._result.tried if one.kept and one.choice != LAYERS}
         if not kept.items() <= ran.found["choices"].items():
             raise NoGain("the model's flag doesn't take effect in a fresh process, as when its source keeps changing")
         self._startups.append(ran.found["startup_seconds"])

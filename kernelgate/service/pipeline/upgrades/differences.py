@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core import pairing
-from kernelgate.service.core.decide import Decision
+from kernelgate.service.core.contests import Decision
 from kernelgate.service.core.records import Evidence, OpInfo, Pairing
 from kernelgate.service.core.report import Entry
 from kernelgate.service.pipeline.target import Target

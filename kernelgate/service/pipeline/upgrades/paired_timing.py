@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelgate.protocol import SampleTask, Task
 from kernelgate.service.core import pairing
-from kernelgate.service.core.decide import PROCESSES
+from kernelgate.service.core.contests import PROCESSES
 from kernelgate.service.core.records import Pairing, Result
 from kernelgate.service.pipeline.target import Target
 from kernelgate.status import Status

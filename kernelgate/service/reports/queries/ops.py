@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 from sqlalchemy import orm
 
 from kernelgate.service.core import pairing
-from kernelgate.service.core.decide import Decision, decide, rejection
+from kernelgate.service.core.contests import Decision
+from kernelgate.service.core.decide import decide, rejection
 from kernelgate.service.core.errors import NotFound
 from kernelgate.service.core.records import LIVE_CASE, Catalogue, Evidence, OpInfo
 from kernelgate.service.core.report import Entry

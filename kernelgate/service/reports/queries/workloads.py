@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import orm
 
 from kernelgate.flags.overrides import BASELINE
+from kernelgate.protocol import LAYERS
 from kernelgate.service.core.errors import NotFound, suggest
 from kernelgate.service.reports.queries import flags, paging, workload_index
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
@@ -164,7 +165,7 @@ def _is_in_force(db: orm.Session, tuning: Brief) -> bool:
         return False
     flag = flags.state(db, tuning.stack, tuning.model, is_feature=False)
     is_off = any(pin.value == BASELINE and pin.bucket is None and not pin.lapsed for pin in flag.pins)
-    choices = {"layers": "on"} | (flag.value if isinstance(flag.value, dict) else {})
+    choices = {LAYERS: "on"} | (flag.value if isinstance(flag.value, dict) else {})
     return not is_off and tuning.kept.items() <= choices.items()
 
 

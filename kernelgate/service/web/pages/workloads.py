@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import Response
 
 from kernelgate.flags.overrides import BASELINE
+from kernelgate.protocol import LAYERS
 from kernelgate.service.reports.queries import runs, workloads
 from kernelgate.service.reports.queries.paging import Window
 from kernelgate.service.reports.queries.workload_index import Brief
@@ -65,7 +66,7 @@ def _points(workload: WorkloadDetail, tuning: WholeGain | None) -> list[Brief]:
 
 def _of_model(view: View, tuning: WholeGain, done: str) -> Mapping[str, Any]:
     store = FlagStore(view.workspace.db, tuning.stack)
-    timed = [one for one in tuning.tried if one.speedup and one.choice != "layers"]
+    timed = [one for one in tuning.tried if one.speedup and one.choice != LAYERS]
     return {
         "swapped": {op: [] for op in tuning.calls} | module_names.grouped(tuning.swapped),
         "skipped": module_names.grouped(tuning.skipped),
