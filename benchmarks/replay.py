@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgate.service.core.decide import PROCESSES, Standing, judge
+from kernelgate.service.core.contests import PROCESSES, Standing, judge
 from kernelgate.service.core.pairing import summarise
 from kernelgate.service.core.records import Pairing
 from kernelgate.trials import blocks

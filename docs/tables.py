@@ -1,4 +1,4 @@
-"""Rewrites the manual's generated tables from the code. Run `python docs/tables.py` after changing a command or limit.
+"""Rewrites the manual's generated tables. Run `python docs/tables.py` after changing a command, limit or result.
 
 A table stands between `<!-- generated: NAME -->` and `<!-- end -->`.
 """
@@ -6,10 +6,11 @@ A table stands between `<!-- generated: NAME -->` and `<!-- end -->`.
 import ast
 import importlib
 import re
+import runpy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from kernelgate.cli.main import app
 
 ROOT = Path(__file__).resolve().parents[1]
 REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+FIGURES = runpy.run_path(str(ROOT / "docs/figures.py"))
 COMMON_FROM = 5  # an option that this many commands share is listed once
 
 # {NAME:unit} is the constant of that name, in whichever module defines it. Where several do, {NAME@OTHER:unit} takes
@@ -159,10 +161,12 @@ def limits() -> str:
 def refreshed(page: str) -> str:
     """The page, with its generated tables as the code now has them."""
     tables = {"commands": commands, "options": options, "limits": limits}
+    tables |= {name: partial(_table, *table()) for name, table in FIGURES["TABLES"].items()}
     return REGION.sub(lambda region: region[1] + tables[region[2]]() + region[3], page)
 
 
 def main() -> None:
+    (ROOT / "docs/packed.svg").write_text(FIGURES["chart"](), encoding="utf-8")
     for path in sorted((ROOT / "docs").glob("*.md")):
         old = path.read_text(encoding="utf-8")
         if (new := refreshed(old)) != old:

@@ -250,12 +250,16 @@ def test_the_commands_page_gives_real_json_keys():
         assert command in ("has", "stress") or shown - {"name", "value"} <= keys, command
 
 
-@pytest.mark.parametrize("name", ["commands.md", "limits.md"])
+@pytest.mark.parametrize("name", ["commands.md", "limits.md", "performance.md"])
 def test_the_generated_tables_are_up_to_date(name):
     page = PAGES[ROOT / "docs" / name]
     emptied = TABLES["REGION"].sub(r"\1\3", page)
     assert emptied != page
     assert TABLES["refreshed"](emptied) == page, "run `python docs/tables.py`"
+
+
+def test_the_chart_is_up_to_date():
+    assert TABLES["FIGURES"]["chart"]() == (ROOT / "docs/packed.svg").read_text(), "run `python docs/tables.py`"
 
 
 @pytest.mark.parametrize(
