@@ -259,7 +259,10 @@ def test_the_generated_tables_are_up_to_date(name):
 
 
 def test_the_chart_is_up_to_date():
-    assert TABLES["FIGURES"]["chart"]() == (ROOT / "docs/packed.svg").read_text(), "run `python docs/tables.py`"
+    """In a process of its own, since the dashboard changes the chart library's theme."""
+    program = "import runpy; print(runpy.run_path('docs/figures.py')['chart'](), end='')"
+    drawn = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert drawn.stdout == (ROOT / "docs/packed.svg").read_text(), "run `python docs/tables.py`"
 
 
 @pytest.mark.parametrize(
