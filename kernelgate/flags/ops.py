@@ -60,7 +60,8 @@ class Op(Generic[P, R]):
         self._keys: dict[bool, Callable[..., memo.Key]] = {}  # by whether they are for complex tensors
         self._is_compiling = tracing.dynamo_test()
         self.captured = captured.Captured()
-        parameters = inspect.signature(baseline).parameters.values()
+        self._signature = inspect.signature(baseline)
+        parameters = self._signature.parameters.values()
         self.positional = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         self._named = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -168,6 +169,10 @@ class Op(Generic[P, R]):
         """`function(name)`, for calls like this one alone: what their shapes and strides settle is worked out now."""
         prepare, torch = self.preparers.get(name), tracing.loaded_torch()
         if prepare is None or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see each operation
+            return self.function(name)
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:  # the function itself says what is wrong, under its own name
             return self.function(name)
         return prepare(*args, **kwargs) or self.function(name)
 

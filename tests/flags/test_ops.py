@@ -50,6 +50,13 @@ def test_a_call_is_prepared_once_for_its_key_and_never_under_a_dispatch_mode(mar
     assert (mark(X)[0, 0], mark.serving(X)(X)[0, 0], shapes) == (20, 20, [60, 40, 34, 60])
 
 
+@pytest.mark.parametrize(("args", "kwargs"), [((), {}), ((X, 0, 0), {}), ((X,), {"stride": 1})])
+def test_arguments_that_do_not_fit_are_refused_under_the_ops_name_and_never_prepared(mark, args, kwargs):
+    mark.preparers["baseline"] = lambda x, **_: lambda x: x
+    with kernelgate.override({mark.name: "baseline"}), pytest.raises(TypeError, match=r"mark\(\)"):
+        mark(*args, **kwargs)
+
+
 def test_a_prepared_baseline_is_no_variant(mark):
     mark.preparers["baseline"] = lambda x, step=0: lambda x: x - 1
     assert [(mark(X[:2])[0, 0], mark.serving(X[:2])) for _ in range(2)] == [(-1, None)] * 2
