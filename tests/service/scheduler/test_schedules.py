@@ -85,6 +85,9 @@ def test_the_nightly_and_stable_jobs_each_take_their_own_sources(clock, name, co
 
 
 def test_a_failure_is_retried_alone_and_ever_more_slowly(clock):
+    # Half a year away, since on New Year's Eve a yearly run would come before the retry.
+    clock.edit("every: yearly", f'every: "0 0 1 {(now().month + 5) % 12 + 1} *"')
+    clock.fire()
     assert clock.fire(["source:b"], days=400) == ["source:a", "source:b", "source:n"]
     for minutes in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 720, 720):
         failed = clock.listed()["source:b"]
