@@ -66,13 +66,13 @@ class Machine(ABC):
     def probe_dependencies(self, runtime: Runtime) -> list[str]:
         """The folders of what probes need and the stack lacks."""
 
-    @abstractmethod
     def claim(self, *names: str) -> contextlib.AbstractContextManager[None]:
         """Around gathering evidence that another machine of this run may want at the same time."""
+        return contextlib.nullcontext()
 
-    @abstractmethod
     def on_one_device(self, work: Callable[[], None], *, all_gpus: bool) -> None:
-        """For jobs whose timings are compared. If the device is lost, the work is called again, on another."""
+        """For jobs whose timings are compared. If a node's device is lost, the work is called again, on another."""
+        work()
 
     @property
     def runtime(self) -> Runtime:

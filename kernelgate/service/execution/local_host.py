@@ -60,12 +60,6 @@ class LocalHost(Machine, Host):
     def probe_dependencies(self, runtime: Runtime) -> list[str]:
         return self._dependencies.folders(runtime)
 
-    def claim(self, *names: str) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def on_one_device(self, work: Callable[[], None], *, all_gpus: bool) -> None:
-        work()
-
     @cached_property
     def _dependencies(self) -> ProbeDependencies:
         return ProbeDependencies(self.candidates.cache, self.candidates.wheel_sources, self.run.report, self.run.held)

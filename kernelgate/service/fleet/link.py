@@ -10,7 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 from kernelgate.service import processes
 from kernelgate.service.config import variables
@@ -25,20 +25,7 @@ class Lost(KernelgateError):
     """No node is left for a job. It isn't Unfinished, which would be held against the candidate being tried."""
 
 
-class Cluster(Protocol):
-    address: str
-    turns: Turns
-
-    def call(self, method: str, **arguments: Any) -> Any:
-        """One of the driver's methods. Raises Lost if the cluster is, and KeyboardInterrupt once this is closed."""
-
-    def pause(self, seconds: float) -> None: ...
-
-    def close(self) -> None:
-        """Ends every agent and reservation."""
-
-
-def connect(address: str) -> Cluster:
+def connect(address: str) -> "Cluster":
     """To a cluster that is running there. None is ever started."""
     if importlib.util.find_spec("ray") is None:
         raise BadInput("the watchlist's executor is ray, and Ray isn't installed; install kernelgate's ray extra")
@@ -47,7 +34,7 @@ def connect(address: str) -> Cluster:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise Lost(f"the Ray cluster at {address}{UNREACHABLE}{getattr(error, 'strerror', None) or error}") from None
-    link = _Link(address)
+    link = Cluster(address)
     try:
         link.join()
     except BaseException:
@@ -56,7 +43,7 @@ def connect(address: str) -> Cluster:
     return link
 
 
-class _Link:
+class Cluster:
     def __init__(self, address: str) -> None:
         self.address, self.turns = address, Turns()
         self._socket, theirs = socket.socketpair()
@@ -86,6 +73,7 @@ class _Link:
             raise Lost(f"the Ray cluster at {self.address} can't be joined ({hint}): {error}")
 
     def call(self, method: str, **arguments: Any) -> Any:
+        """One of the driver's methods. Raises Lost if the cluster is, and KeyboardInterrupt once this is closed."""
         result, error = self._answer(method, arguments, arguments.get("seconds", 0) + _SLACK_SECONDS)
         if error:
             raise Lost(f"the Ray cluster at {self.address} failed: {error}")
@@ -96,6 +84,7 @@ class _Link:
             self._closed.wait(seconds)
 
     def close(self) -> None:
+        """Ends every agent and reservation."""
         if self._closed.is_set():
             return
         self._closed.set()

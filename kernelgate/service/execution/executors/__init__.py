@@ -1,9 +1,8 @@
 """Executors run JSON jobs in a stack's own interpreter."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Generic, Protocol
+from typing import Generic
 
 from kernelgate.protocol import AnyTask
 from kernelgate.service.core.records import Result, StackInfo
@@ -24,14 +23,3 @@ class Job(Generic[AnyTask]):
     variables: Mapping[str, str] = field(default_factory=dict)
     untimed: bool = False  # so its groups may run side by side, and its results come in any order
     torch: bool = True  # with a stack, it is imported before the first task
-
-
-class Executor(Protocol):
-    def run(self, job: Job[AnyTask]) -> Answers[AnyTask]:
-        """Each task's result. A task starts when its result is asked for, so two jobs can take turns.
-
-        A job starts in a fresh process; a crash or hang loses one result.
-        """
-
-    def starting_ahead(self) -> AbstractContextManager[None]:
-        """Around a series of jobs, whose processes may then be started before their turn. None is left afterwards."""

@@ -50,6 +50,7 @@ class LocalExecutor:
 
     @contextlib.contextmanager
     def starting_ahead(self) -> Iterator[None]:
+        """Around a series of jobs, whose processes may then be started before their turn. None is left afterwards."""
         outer, self._spares = self._spares, spares.Spares()
         try:
             with contextlib.closing(self._spares):
@@ -58,6 +59,10 @@ class LocalExecutor:
             self._spares = outer
 
     def run(self, job: Job[AnyTask]) -> Answers[AnyTask]:
+        """Each task's result. A task starts when its result is asked for, so two jobs can take turns.
+
+        A job starts in a fresh process; a crash or hang loses one result.
+        """
         children: list[_Child] = []
 
         def interrupt() -> None:

@@ -13,7 +13,7 @@ from kernelgate.protocol import AnyTask, EnvironmentTask, Findings, StacksTask
 from kernelgate.service.config.variables import for_stack
 from kernelgate.service.core.errors import NotLoaded, Unfinished
 from kernelgate.service.core.records import Result, StackInfo
-from kernelgate.service.execution.executors import Answers, Executor, Job
+from kernelgate.service.execution.executors import Answers, Job
 from kernelgate.service.execution.executors.local import LocalExecutor
 from kernelgate.service.execution.stacks.shipped import Shipped, find_shipped
 from kernelgate.status import Status
@@ -118,7 +118,7 @@ class Runtime:
         return self._executor.starting_ahead()
 
     @cached_property
-    def _executor(self) -> Executor:
+    def _executor(self) -> LocalExecutor:
         expected, base = (self.expected, self.base.python) if self.base else (None, "")
         return LocalExecutor(self.python, self.scratch, expected, self.pass_env, base)
 
