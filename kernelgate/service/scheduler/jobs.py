@@ -1,7 +1,6 @@
 """The schedules as APScheduler's jobs. The jobs live in memory, and are rebuilt from the watchlist and the store."""
 
 import contextlib
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,8 +11,6 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from kernelgate.service.config import cron
-
-_JUMP_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Scheduler(BackgroundScheduler):  # type: ignore[misc]
     def __init__(self, fire: Callable[[], object]) -> None:
         # Firing only queues a run, so jobs are called one by one in the scheduler's own thread, however late they are.
         super().__init__(timezone=UTC, executors={"default": DebugExecutor()})
-        self._fire, self._clock_offset = fire, _clock_offset()
+        self._fire = fire
 
     @property
     def is_alive(self) -> bool:
@@ -65,17 +62,7 @@ class Scheduler(BackgroundScheduler):  # type: ignore[misc]
             with contextlib.suppress(JobLookupError):  # it has just fired for the last time
                 job.remove()
 
-    def wake_if_clock_jumped(self) -> None:
-        """APScheduler works out how long to sleep from the time of day, and would sleep through a jump."""
-        if abs((offset := _clock_offset()) - self._clock_offset) > _JUMP_SECONDS:
-            self._clock_offset = offset
-            self.wakeup()
-
     def stop(self) -> None:
         if self.running:
             self.remove_all_jobs()  # waits for a job in hand, whose removal would fail once the scheduler has stopped
             self.shutdown()
-
-
-def _clock_offset() -> float:
-    return time.time() - time.monotonic()

@@ -144,7 +144,8 @@ class Service:
         else:
             self._scheduler.set_jobs(triggers)
             self._scheduler.resume()
-            self._scheduler.wake_if_clock_jumped()
+            # APScheduler works out how long to sleep from the time of day, and would sleep through a jump.
+            self._scheduler.wakeup()
 
     def _queue_due(self) -> None:
         with self.workspace() as workspace:
