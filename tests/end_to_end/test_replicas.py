@@ -268,6 +268,6 @@ def test_a_mirror_mends_its_files_and_leaves_alone_those_that_are_right(postgres
         stack.check()
         mirror.refresh(stack.db)
         assert path.stat().st_ino == written.st_ino
-        pins.pin(stack.run, STACK, OP, "slow", SMALL, "ops", "it is steadier")
+        pins.Action(stack.run, STACK, OP, SMALL, "ops", "it is steadier").pin("slow")
         mirror.refresh(stack.db)
         assert file.read(path)[STACK]["flags"][OP][SMALL] == "slow"

@@ -79,7 +79,7 @@ def pin(
     with open_host(watchlist, python) as host:
         wide = stack is None and overrides.WORDS.get(value.strip().lower()) is False
         done = [
-            pins.pin(host.run, one, flag, value, bucket, _who(who), why, "cli", only_this_stack=not wide)
+            pins.Action(host.run, one, flag, bucket, _who(who), why, "cli").pin(value, only_this_stack=not wide)
             for one in (pin_targets.find(host, flag) if wide else [_stack(host, stack)])
         ]
         _done(host, done, json)
@@ -101,7 +101,10 @@ def unpin(
 
     with open_host(watchlist, python) as host:
         held = pin_targets.holding(host, flag, bucket) if stack is None else []
-        done = [pins.unpin(host.run, one, flag, bucket, _who(who), why, "cli") for one in held or [_stack(host, stack)]]
+        done = [
+            pins.Action(host.run, one, flag, bucket, _who(who), why, "cli").unpin()
+            for one in held or [_stack(host, stack)]
+        ]
         _done(host, done, json)
 
 
@@ -140,7 +143,7 @@ def rollback(
     from kernelgate.service.pipeline import pins
 
     with open_host(watchlist, python) as host:
-        flips = pins.rollback(host.run, _stack(host, stack), flag, flip, _who(who), why, "cli", bucket)
+        flips = pins.Action(host.run, _stack(host, stack), flag, bucket, _who(who), why, "cli").rollback(flip)
         _done(host, [flips], json)
 
 

@@ -6,6 +6,7 @@ Given the `revision` of the flag that the person saw, each is refused if the fla
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from kernelgate.flags import candidate_overlay, file, graphs, overrides
 from kernelgate.flags.overrides import BASELINE
@@ -21,95 +22,6 @@ from kernelgate.service.store.schema import FlipRow, PinRow, RunRow, now
 
 ACTIONS = ("pin", "unpin", "rollback")
 _MOST = {"who": 200, "why": 2000}  # characters
-
-
-def pin(
-    run: Run,
-    stack_id: str,
-    flag: str,
-    value: bool | str,
-    bucket: str | None,
-    who: str,
-    why: str,
-    trigger: str = "api",
-    *,
-    only_this_stack: bool = False,
-    revision: str | None = None,
-) -> list[FlipRow]:
-    """A pin to `baseline` or `off` holds on every stack with this model of GPU or CPU, unless it is narrowed.
-
-    With no bucket, it takes the place of all the flag's pins on this stack. It lifts no wider one.
-    """
-    action = _Action(run, stack_id, flag, bucket, who, why, trigger, revision)
-    value = _value(action.subject, value)
-    wide = safety_pins.is_safe(value) and not only_this_stack
-    with action.recorded("pin", wide=wide, value=value, only_this_stack=only_this_stack):
-        action.hold(value, bucket, safety_pins.model(run.workspace.db, stack_id) if wide else None)
-    return action.flips
-
-
-def unpin(
-    run: Run,
-    stack_id: str,
-    flag: str,
-    bucket: str | None,
-    who: str,
-    why: str,
-    trigger: str = "api",
-    *,
-    revision: str | None = None,
-) -> list[FlipRow]:
-    """With no bucket, all the flag's pins that hold on this stack go, from every stack that they hold on."""
-    action = _Action(run, stack_id, flag, bucket, who, why, trigger, revision)
-    with action.recorded("unpin", wide=True):
-        if not action.release(bucket, lambda _: True):
-            if any(row.flag == action.name and row.bucket is None for row in action.store.pins()):
-                raise Conflict(f"{action.name} is pinned for all buckets; unpin it with no bucket")
-            if bucket and any(
-                row.flag == action.name and graphs.holds(row.bucket, bucket) for row in action.store.pins()
-            ):
-                raise Conflict(f"{action.name} is pinned for the whole bucket; unpin {graphs.bucket_of(bucket)!r}")
-            raise Conflict(f"{action.name} isn't pinned{' in that bucket' if bucket else ''} on stack {stack_id}")
-    return action.flips
-
-
-def rollback(
-    run: Run,
-    stack_id: str,
-    flag: str,
-    flip_id: int | None,
-    who: str,
-    why: str,
-    trigger: str = "api",
-    bucket: str | None = None,
-    *,
-    revision: str | None = None,
-) -> list[FlipRow]:
-    """Back to before a flip, or before the last run or action that changed the flag. What it restores is pinned.
-
-    To undo the action that made a safety pin is to lift that pin.
-    """
-    action = _Action(run, stack_id, flag, bucket, who, why, trigger, revision)
-    with action.recorded("rollback", wide=True, flip=flip_id):
-        whole = action.store.history(action.name)
-        history = [flip for flip in whole if bucket in (None, flip.bucket)]
-        if flip_id is None:
-            flip_id = _last_change(history)
-            if flip_id is None:
-                raise Conflict(f"{action.name} has never changed on stack {stack_id}, so there is nothing to roll back")
-        elif flip_id not in (flip.id for flip in whole):
-            raise NotFound(f"{action.name} has no flip {flip_id} on stack {stack_id}")
-        current = action.store.values().get(action.name, False)
-        undone = [flip for flip in history if flip.id >= flip_id]
-        earlier = {one: old for one, (old, _) in net(undone).items()}
-        wanted = {one: old for one, old in earlier.items() if old != pinning.value_at(current, one)}
-        if not wanted:
-            raise Conflict(f"{action.name} is already as it was before flip {flip_id}")
-        freed = [flip for flip in undone if not safety_pins.is_safe(wanted.get(flip.bucket, False))]
-        action.release(bucket, lambda row: not action.store.is_own(row) and any(_made(flip, row) for flip in freed))
-        for one in sorted(wanted, key=graphs.is_entry):  # a bucket's pin would replace that of its captured calls
-            action.hold(wanted[one], one)
-    return action.flips
 
 
 def net(flips: Sequence[FlipRow]) -> dict[str | None, tuple[bool | str, bool | str]]:
@@ -144,24 +56,78 @@ def subject(db: Database, stack_id: str, name: str) -> FeatureInfo | OpInfo:
     return ops[found[0]]
 
 
-class _Action:
-    def __init__(
-        self,
-        run: Run,
-        stack_id: str,
-        flag: str,
-        bucket: str | None,
-        who: str,
-        why: str,
-        trigger: str,
-        revision: str | None,
-    ) -> None:
-        self.run, self.db, self.trigger = run, run.workspace.db, trigger
-        self.store, self.subject = FlagStore(self.db, stack_id), subject(self.db, stack_id, flag)
-        self.name, self.who, self.why = self.subject.name, _said("who", who), _said("why", why)
-        self.bucket, self.revision = bucket, revision
+@dataclass
+class Action:
+    """One person's one change to a flag, which is made by calling `pin`, `unpin` or `rollback`."""
+
+    run: Run
+    stack_id: str
+    flag: str  # a full or short name
+    bucket: str | None
+    who: str
+    why: str
+    trigger: str = "api"
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        self.db = self.run.workspace.db
+        self.store, self.subject = FlagStore(self.db, self.stack_id), subject(self.db, self.stack_id, self.flag)
+        self.name, self.who, self.why = self.subject.name, _said("who", self.who), _said("why", self.why)
         self.flips: list[FlipRow] = []
-        self._require_bucket(bucket)
+        self._require_bucket(self.bucket)
+
+    def pin(self, value: bool | str, *, only_this_stack: bool = False) -> list[FlipRow]:
+        """A pin to `baseline` or `off` holds on every stack with this model of GPU or CPU, unless it is narrowed.
+
+        With no bucket, it takes the place of all the flag's pins on this stack. It lifts no wider one.
+        """
+        value = _value(self.subject, value)
+        wide = safety_pins.is_safe(value) and not only_this_stack
+        with self._recorded("pin", wide=wide, value=value, only_this_stack=only_this_stack):
+            self._hold(value, self.bucket, safety_pins.model(self.db, self.stack_id) if wide else None)
+        return self.flips
+
+    def unpin(self) -> list[FlipRow]:
+        """With no bucket, all the flag's pins that hold on this stack go, from every stack that they hold on."""
+        with self._recorded("unpin", wide=True):
+            if not self._release(bucket := self.bucket, lambda _: True):
+                if any(row.bucket is None for row in self._pins()):
+                    raise Conflict(f"{self.name} is pinned for all buckets; unpin it with no bucket")
+                if bucket and any(graphs.holds(row.bucket, bucket) for row in self._pins()):
+                    raise Conflict(f"{self.name} is pinned for the whole bucket; unpin {graphs.bucket_of(bucket)!r}")
+                where = " in that bucket" if bucket else ""
+                raise Conflict(f"{self.name} isn't pinned{where} on stack {self.stack_id}")
+        return self.flips
+
+    def rollback(self, flip_id: int | None = None) -> list[FlipRow]:
+        """Back to before a flip, or before the last run or action that changed the flag. What it restores is pinned.
+
+        To undo the action that made a safety pin is to lift that pin.
+        """
+        with self._recorded("rollback", wide=True, flip=flip_id):
+            whole = self.store.history(self.name)
+            history = [flip for flip in whole if self.bucket in (None, flip.bucket)]
+            if flip_id is None:
+                flip_id = _last_change(history)
+                if flip_id is None:
+                    raise Conflict(
+                        f"{self.name} has never changed on stack {self.stack_id}, so there is nothing to roll back"
+                    )
+            elif flip_id not in (flip.id for flip in whole):
+                raise NotFound(f"{self.name} has no flip {flip_id} on stack {self.stack_id}")
+            current = self.store.values().get(self.name, False)
+            undone = [flip for flip in history if flip.id >= flip_id]
+            earlier = {one: old for one, (old, _) in net(undone).items()}
+            wanted = {one: old for one, old in earlier.items() if old != pinning.value_at(current, one)}
+            if not wanted:
+                raise Conflict(f"{self.name} is already as it was before flip {flip_id}")
+            freed = [flip for flip in undone if not safety_pins.is_safe(wanted.get(flip.bucket, False))]
+            self._release(
+                self.bucket, lambda row: not self.store.is_own(row) and any(_made(flip, row) for flip in freed)
+            )
+            for one in sorted(wanted, key=graphs.is_entry):  # a bucket's pin would replace that of its captured calls
+                self._hold(wanted[one], one)
+        return self.flips
 
     def _require_bucket(self, bucket: str | None) -> None:
         """A mistyped one would otherwise be pinned, to no effect."""
@@ -170,31 +136,31 @@ class _Action:
         if isinstance(self.subject, FeatureInfo):
             raise BadInput(f"{self.name} is a feature, and only an op has buckets")
         db, value = self.db, self.store.values().get(self.name)
-        alike = safety_pins.stacks_of(db, safety_pins.model(db, self.store.stack_id))  # this one may be unchecked
+        alike = safety_pins.stacks_of(db, safety_pins.model(db, self.stack_id))  # this one may be unchecked
         known = stacks.buckets(db, alike, self.name) | set(filter(None, value if isinstance(value, dict) else ()))
         if bucket not in known and (graphs.bucket_of(bucket) not in known or not self.subject.cases):
             raise BadInput(f"{self.name} has no bucket {bucket!r}; {suggest(bucket, known)}")
 
-    def hold(self, value: bool | str, bucket: str | None, model: str | None = None) -> None:
+    def _hold(self, value: bool | str, bucket: str | None, model: str | None = None) -> None:
         found = self.store.scope(self.name, value, bucket)
         if found.problem:
             where = f" in {bucket}" if bucket else ""
             raise Conflict(f"{self.name} can't be held at {word(value)}{where}: {found.problem}")
         for name in {bucket, bucket and graphs.entry(bucket)}:
-            self.release(name, lambda row: self.store.is_own(row) or (model is not None and row.model == model))
-        about = {"stack_id": self.store.stack_id, "flag": self.name, "bucket": bucket, "model": model}
+            self._release(name, lambda row: self.store.is_own(row) or (model is not None and row.model == model))
+        about = {"stack_id": self.stack_id, "flag": self.name, "bucket": bucket, "model": model}
         self.store.add_pin(PinRow(**about, value=value, buckets=found.buckets, who=self.who, why=self.why))
 
-    def release(self, bucket: str | None, among: Callable[[PinRow], bool]) -> bool:
+    def _release(self, bucket: str | None, among: Callable[[PinRow], bool]) -> bool:
         rows = [row for row in self._pins() if bucket in (None, row.bucket) and among(row)]
         for row in rows:
             self.store.remove_pin(row)
         return bool(rows)
 
     @contextlib.contextmanager
-    def recorded(self, command: str, *, wide: bool, **request: object) -> Iterator[None]:
+    def _recorded(self, command: str, *, wide: bool, **request: object) -> Iterator[None]:
         """All of the change is kept, or none of it. It may reach the model's other stacks only if it is `wide`."""
-        db, home, stack_id = self.db, self.run.workspace.home, self.store.stack_id
+        db, home, stack_id = self.db, self.run.workspace.home, self.stack_id
         request |= {"stack": stack_id, "flag": self.name, "bucket": self.bucket, "revision": self.revision}
         about = {"command": command, "trigger": self.trigger, "who": self.who, "why": self.why, "request": request}
         try:
@@ -207,7 +173,7 @@ class _Action:
                 run = runs.add(db, **about, python="", status="done", started=(time := now()), finished=time)
                 for store, values in zip(stores, before, strict=True):
                     list(store.judge_pins())  # a feature's pin bears on those of the variants that need it
-                    self._record(run, store, self.bucket, values)
+                    self._record(run, store, values)
                 wanted = safety_pins.with_own_flags(db)
                 published += [store for store in stores if store.stack_id in wanted]
         except OSError as error:
@@ -222,7 +188,7 @@ class _Action:
         return [row for row in self.store.pins() if row.flag == self.name]
 
     def _others(self, wide: bool) -> list[FlagStore]:
-        db, own = self.db, self.store.stack_id
+        db, own = self.db, self.stack_id
         checked = safety_pins.with_own_flags(db) - {own}
         found = [one for one in safety_pins.stacks_of(db, safety_pins.model(db, own)) if one in checked]
         return [FlagStore(db, one) for one in found if wide or candidate_overlay.plain_id(one) == own]
@@ -243,8 +209,8 @@ class _Action:
         if not now_held and (lifted := [row for row in before if not self.store.is_own(row)]):
             yield f"The safety pin of {self.name} is lifted {pinning.reach(lifted[0])}."
 
-    def _record(self, run: RunRow, store: FlagStore, bucket: str | None, before: Mapping[str, file.FlagValue]) -> None:
-        after = store.values()
+    def _record(self, run: RunRow, store: FlagStore, before: Mapping[str, file.FlagValue]) -> None:
+        after, bucket = store.values(), self.bucket
         value = after.pop(self.name, {} if isinstance(self.subject, OpInfo) else False)
         changes = {self.name: pinning.changes(before.get(self.name), value)}
         if store is self.store and not changes[self.name]:  # an action that changes no value is still history
@@ -260,9 +226,8 @@ class _Action:
 
 
 def _made(flip: FlipRow, row: PinRow) -> bool:
-    return (flip.action, flip.who, flip.reason) == ("pin", row.who, row.why) and graphs.holds(
-        row.bucket, flip.bucket or ""
-    )
+    is_its_action = (flip.action, flip.who, flip.reason) == ("pin", row.who, row.why)
+    return is_its_action and graphs.holds(row.bucket, flip.bucket or "")
 
 
 def _value(of: FeatureInfo | OpInfo, given: bool | str) -> bool | str:

@@ -116,7 +116,7 @@ def test_a_pin_that_is_made_meanwhile_is_judged_by_the_old_evidence(tmp_path):
     def pin(task):
         if task["kind"] == "check" and task["variant"] == "a":
             with scripted_host(tmp_path, None) as host:
-                pins.pin(host.run, STACK, "op", "b", None, "on call", "NaNs")
+                pins.Action(host.run, STACK, "op", None, "on call", "NaNs").pin("b")
 
     run(tmp_path)
     run(tmp_path, trouble=pin, again=True)

@@ -142,23 +142,23 @@ def value(host):
     ],
 )
 def test_a_pin_holds_captured_calls_until_it_is_lifted(host, pinned, bucket, flag):
-    flips = pins.pin(host.run, STACK, OP, pinned, bucket, "me", "testing")
+    flips = pins.Action(host.run, STACK, OP, bucket, "me", "testing").pin(pinned)
     assert value(host) == flag
     assert (CAPTURED, "deep", pinned) in [(flip.bucket, flip.old, flip.new) for flip in flips]
-    pins.rollback(host.run, STACK, OP, None, "me", "undone")
+    pins.Action(host.run, STACK, OP, None, "me", "undone").rollback()
     assert value(host) == {BUCKET: "light", CAPTURED: "deep"}
 
 
 def test_a_buckets_pin_replaces_that_of_its_captured_calls_and_a_safety_pin_beats_one(host):
-    pins.pin(host.run, STACK, OP, "deep", CAPTURED, "me", "testing")
-    pins.pin(host.run, STACK, OP, "light", BUCKET, "me", "testing")
+    pins.Action(host.run, STACK, OP, CAPTURED, "me", "testing").pin("deep")
+    pins.Action(host.run, STACK, OP, BUCKET, "me", "testing").pin("light")
     assert value(host) == {BUCKET: "light"}
-    pins.pin(host.run, STACK, OP, "baseline", BUCKET, "me", "testing")
+    pins.Action(host.run, STACK, OP, BUCKET, "me", "testing").pin("baseline")
     with pytest.raises(Conflict, match="a safety pin holds it"):
-        pins.pin(host.run, STACK, OP, "deep", CAPTURED, "me", "testing")
+        pins.Action(host.run, STACK, OP, CAPTURED, "me", "testing").pin("deep")
     with pytest.raises(Conflict, match="pinned for the whole bucket"):
-        pins.unpin(host.run, STACK, OP, CAPTURED, "me", "testing")
-    pins.unpin(host.run, STACK, OP, BUCKET, "me", "testing")
+        pins.Action(host.run, STACK, OP, CAPTURED, "me", "testing").unpin()
+    pins.Action(host.run, STACK, OP, BUCKET, "me", "testing").unpin()
     assert value(host) == {BUCKET: "light", CAPTURED: "deep"}
 
 

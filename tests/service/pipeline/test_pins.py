@@ -64,15 +64,15 @@ def stack(tmp_path):
 
 
 def pin(stack, flag, value, bucket=None):
-    return pins.pin(stack.run, STACK, flag, value, bucket, "tester", "to see", only_this_stack=True)
+    return pins.Action(stack.run, STACK, flag, bucket, "tester", "to see").pin(value, only_this_stack=True)
 
 
 def unpin(stack, flag, bucket=None):
-    return pins.unpin(stack.run, STACK, flag, bucket, "tester", "seen")
+    return pins.Action(stack.run, STACK, flag, bucket, "tester", "seen").unpin()
 
 
 def rollback(stack, flag, flip=None):
-    return pins.rollback(stack.run, STACK, flag, flip, "tester", "undo")
+    return pins.Action(stack.run, STACK, flag, None, "tester", "undo").rollback(flip)
 
 
 def test_the_commands(stack, project):
@@ -160,9 +160,9 @@ def test_what_cannot_be_pinned_changes_nothing(stack, flag, value, bucket, error
 
 def test_other_bad_requests(stack):
     with pytest.raises(NotFound, match="no stack"):
-        pins.pin(stack.run, "../other", "tma", False, None, "tester", "x")
+        pins.Action(stack.run, "../other", "tma", None, "tester", "x").pin(False)
     with pytest.raises(BadInput, match="say why"):
-        pins.pin(stack.run, STACK, "tma", False, None, "tester", " \0")
+        pins.Action(stack.run, STACK, "tma", None, "tester", " \0").pin(False)
     with pytest.raises(Conflict, match="isn't pinned"):
         unpin(stack, "op")
     with pytest.raises(Conflict, match="never changed"):
@@ -236,7 +236,7 @@ def test_a_rollback_cannot_bring_back_what_the_evidence_took_away(stack):
 def test_a_slow_publisher_cannot_put_older_flags_over_a_pin(stack, monkeypatch):
     def pin_elsewhere():
         with open_workspace(stack.workspace.loaded.path) as workspace:
-            pins.pin(Run(workspace), STACK, "op", "baseline", None, "tester", "now")
+            pins.Action(Run(workspace), STACK, "op", None, "tester", "now").pin("baseline")
 
     other, write = threading.Thread(target=pin_elsewhere), paths.write_atomically
 

@@ -64,7 +64,7 @@ def test_only_old_bulk_that_no_flag_rests_on_goes(either, tmp_path):
         gather(stack, "bench", Purpose.BENCH)
         for name in ("candidate", "pinned"):
             gather(Stack(stack.run, name, candidate="triton==9"), name)
-        pins.pin(stack.run, "pinned", OP, "slow", None, "ops", "before the upgrade")
+        pins.Action(stack.run, "pinned", OP, None, "ops", "before the upgrade").pin("slow")
 
         every = {"old source", "retired", "in force", "bench", "candidate", "pinned"}
         assert whole(stack, days=89) == (every, every)
@@ -93,7 +93,7 @@ def test_a_rollback_reaches_as_far_and_only_logs_with_a_flip_stay(either, tmp_pa
         whole(stack, days=1)
         logged = stored(stack.workspace.home, "SELECT DISTINCT run_id FROM logs ORDER BY 1")
         assert [row["run_id"] for row in logged] == [1, 3, 5]
-        pins.rollback(stack.run, STACK, OP, None, "ops", "it was better")
+        pins.Action(stack.run, STACK, OP, None, "ops", "it was better").rollback()
         assert stack.published() == {SMALL: "slow", LARGE: "slow"}
 
 

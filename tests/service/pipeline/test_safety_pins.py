@@ -51,11 +51,11 @@ def checked(stack, name, candidate=None, **description):
 
 
 def pin(stack, flag, value, bucket=None, **how):
-    return pins.pin(stack.run, stack.name, flag, value, bucket, "tester", "it hangs", **how)
+    return pins.Action(stack.run, stack.name, flag, bucket, "tester", "it hangs").pin(value, **how)
 
 
 def unpin(stack, flag, bucket=None):
-    return pins.unpin(stack.run, stack.name, flag, bucket, "tester", "mended")
+    return pins.Action(stack.run, stack.name, flag, bucket, "tester", "mended").unpin()
 
 
 def looked_up():
@@ -133,7 +133,7 @@ def test_a_narrowed_pin_a_variant_and_a_rollback_stay_with_their_stack(stack):
     assert (other.published(), overlay.published()) == (FAST, FAST)
     pin(stack, "op", "baseline", SMALL, only_this_stack=True)
     assert (other.published(), overlay.published()) == (FAST, {LARGE: "fast"})  # a package leaves the stack the same
-    pins.rollback(stack.run, STACK, "op", stack.flags.history(OP)[0].id, "tester", "undo")
+    pins.Action(stack.run, STACK, "op", None, "tester", "undo").rollback(stack.flags.history(OP)[0].id)
     assert (stack.published(), other.published()) == ({}, FAST)
     assert not paths.pins_file(stack.workspace.home).exists()
 
@@ -159,7 +159,7 @@ def test_it_beats_a_variants_pin_and_says_so(stack, monkeypatch):
 
 def test_a_rollback_lifts_it_only_by_undoing_the_action_that_made_it(stack):
     def rollback(flip=None, bucket=None):
-        return pins.rollback(stack.run, STACK, "op", flip, "tester", "undo", bucket=bucket)
+        return pins.Action(stack.run, STACK, "op", bucket, "tester", "undo").rollback(flip)
 
     other = checked(stack, "s2")
     pin(stack, "op", "baseline")
@@ -171,7 +171,7 @@ def test_a_rollback_lifts_it_only_by_undoing_the_action_that_made_it(stack):
 
     unpin(stack, "op")
     stack.check(winner=None)
-    pins.pin(other.run, "s2", "op", "baseline", None, "another", "it is wrong")
+    pins.Action(other.run, "s2", "op", None, "another", "it is wrong").pin("baseline")
     with pytest.raises(Conflict, match="a safety pin"):
         rollback()
 
@@ -282,9 +282,9 @@ def test_the_migration_widens_pins_and_not_rollbacks(either, tmp_path, home):
     with Stack.opened(tmp_path) as stack:
         stack.check()
         other = checked(stack, "s2")
-        pins.rollback(stack.run, STACK, "op", None, "tester", "it hangs")
+        pins.Action(stack.run, STACK, "op", None, "tester", "it hangs").rollback()
         pin(stack, "op", "baseline", SMALL, only_this_stack=True)
-        pins.rollback(stack.run, STACK, "tma", None, "tester", "it hangs")
+        pins.Action(stack.run, STACK, "tma", None, "tester", "it hangs").rollback()
         pin(stack, "fp4", False, only_this_stack=True)
         pin(other, "op", "slow")
     for table, column in (("pins", "model"), ("flags", "earlier"), ("notices", "about"), ("deliveries", "reached")):

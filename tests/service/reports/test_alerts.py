@@ -103,7 +103,7 @@ def test_an_interrupted_run_loses_nothing(stack, told):
 def test_pins_and_their_lapses_are_told_and_a_flip_that_a_pin_holds_back_is_not(stack, told):
     stack.check()
     told(stack.workspace)
-    pins.pin(stack.run, STACK, "op", "slow", None, "on call", "loss spikes")
+    pins.Action(stack.run, STACK, "op", None, "on call", "loss spikes").pin("slow")
     assert told(stack.workspace) == [
         "• on call pinned mine.op on installed stack s1 (H200). fast → slow in 2 buckets. Why: loss spikes"
     ]

@@ -36,7 +36,7 @@ def stack(tmp_path):
 
 
 def pin(stack, flag, value, bucket=None, why="to see"):
-    pins.pin(stack.run, stack.name, flag, value, bucket, "tester", why)
+    pins.Action(stack.run, stack.name, flag, bucket, "tester", why).pin(value)
 
 
 def exported(stack, *chosen):

@@ -29,7 +29,7 @@ def test_they_reach_lookups_through_pins_and_exports_and_count_in_the_digest(tmp
         assert len(digests) == 3
         assert Flag.of_op(stack.op, {}, limits={LARGE: {}}) == Flag.of_op(stack.op, {})
         for value in ("slow", "baseline"):
-            pins.pin(stack.run, stack.name, OP, value, None, "tester", "to see")
+            pins.Action(stack.run, stack.name, OP, None, "tester", "to see").pin(value)
             assert seen() == (99, None, [])
         (tmp_path / "flags.json").write_bytes(export.document(stack.db))
     monkeypatch.setenv("KERNELGATE_FLAGS", str(tmp_path / "flags.json"))

@@ -144,7 +144,7 @@ def test_later_evidence_reaches_a_kept_version(branches, news):
 @pytest.mark.parametrize("only_this_stack", [False, True])
 def test_pins_reach_kept_versions_where_their_own_evidence_allows(branches, only_this_stack):
     def pin(value, bucket=None):
-        pins.pin(stack.run, stack.name, OP, value, bucket, "tester", "to see", only_this_stack=only_this_stack)
+        pins.Action(stack.run, stack.name, OP, bucket, "tester", "to see").pin(value, only_this_stack=only_this_stack)
 
     stack = branches.stack
     branches.check("a")
@@ -154,5 +154,5 @@ def test_pins_reach_kept_versions_where_their_own_evidence_allows(branches, only
     assert [branches.chosen(text) for text in "abc"] == [["slow"], ["fast"], ["slow"]]
     pin("baseline", LARGE)
     assert [branches.chosen(text) for text in "abc"] == [[]] * 3 and branches.chosen("a", SMALL) == ["slow"]
-    pins.unpin(stack.run, stack.name, OP, None, "tester", "seen")
+    pins.Action(stack.run, stack.name, OP, None, "tester", "seen").unpin()
     assert [branches.chosen(text) for text in "abc"] == [["fast"]] * 3

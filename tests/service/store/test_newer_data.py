@@ -25,7 +25,7 @@ def test_a_pin_is_refused_but_a_damaged_file_is_mended(home, tmp_path):
         right = path.read_bytes()
         path.write_bytes(NEWER)
         with pytest.raises(Unfinished, match=REFUSAL):
-            pins.pin(stack.run, STACK, OP, "slow", None, "ops", "it is steadier")
+            pins.Action(stack.run, STACK, OP, None, "ops", "it is steadier").pin("slow")
         assert path.read_bytes() == NEWER and not stack.flags.pins()
         for damaged in (b"", b"[2]", b"{}", b'{"format": "2"}', b'{"format": 0}', b"\xff", b"[" * 100_000):
             path.write_bytes(damaged)

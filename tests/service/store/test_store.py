@@ -159,10 +159,10 @@ def test_an_upstreams_endless_names_stop_no_poll(either, home):
 def test_a_pin_survives_a_check_lapses_with_its_variant_and_can_be_rolled_back(either, tmp_path):
     with Stack.opened(tmp_path) as stack:
         stack.check()
-        pins.pin(stack.run, STACK, OP, "slow", SMALL, "ops", "it is steadier")
+        pins.Action(stack.run, STACK, OP, SMALL, "ops", "it is steadier").pin("slow")
         stack.check()
         assert stack.published() == {SMALL: "slow", LARGE: "fast"}
-        pins.rollback(stack.run, STACK, OP, None, "ops", "it wasn't")
+        pins.Action(stack.run, STACK, OP, None, "ops", "it wasn't").rollback()
         assert stack.published() == {SMALL: "fast", LARGE: "fast"}
         stack.check(winner=None, wrong="fast")
         assert stack.published() == {} and "failed its check" in stack.lapsed()[0]

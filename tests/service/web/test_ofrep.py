@@ -36,7 +36,7 @@ def values(client, **context):
 
 def pin(service, stack, flag, value, bucket=None):
     with service.workspace() as workspace:
-        pins.pin(Run(workspace), stack, flag, value, bucket, "on call", "an incident")
+        pins.Action(Run(workspace), stack, flag, bucket, "on call", "an incident").pin(value)
 
 
 @pytest.mark.parametrize("token", [None, TOKEN])

@@ -63,11 +63,11 @@ def test_the_kept_export_follows_every_kind_of_change(tmp_path):
 
         for change in (
             stack.check,
-            lambda: pins.pin(other.run, "s2", "tma", False, None, **SIGNED),
+            lambda: pins.Action(other.run, "s2", "tma", None, **SIGNED).pin(False),
             other.check,
-            lambda: pins.unpin(run, STACK, "tma", None, **SIGNED),
-            lambda: pins.pin(run, STACK, OP, "slow", None, **SIGNED),
-            lambda: pins.unpin(run, STACK, OP, None, **SIGNED),
+            lambda: pins.Action(run, STACK, "tma", None, **SIGNED).unpin(),
+            lambda: pins.Action(run, STACK, OP, None, **SIGNED).pin("slow"),
+            lambda: pins.Action(run, STACK, OP, None, **SIGNED).unpin(),
             lambda: stack.evidence.add_probe(run.id, FEATURES[1], Result(status="absent", reason="it is gone")),
             lambda: (stack.edit(), stack.check()),
             set_and_never_publish,

@@ -49,22 +49,22 @@ def test_a_check_changes_a_revision_only_if_it_changes_that_flag(stack):
     assert (revision(stack), revision(stack, "tma")) == seen
     stack.check(winner="slow")
     with pytest.raises(Conflict, match="Run 3 changed it"):
-        pins.rollback(stack.run, STACK, OP, None, "Ann", "slower", revision=seen[0])
+        pins.Action(stack.run, STACK, OP, None, "Ann", "slower", revision=seen[0]).rollback()
     assert stack.flags.pins() == [] and revision(stack, "tma") == seen[1]
 
 
 def test_a_safety_pin_that_is_made_on_another_stack_is_a_change(stack):
     stack.decide(None)
-    pins.pin(stack.run, STACK, OP, "baseline", None, "Ann", "a trial")
+    pins.Action(stack.run, STACK, OP, None, "Ann", "a trial").pin("baseline")
     seen, other = revision(stack), Stack(stack.run, "s2")
-    pins.pin(other.run, "s2", OP, "baseline", None, "Bo", "NaNs")
+    pins.Action(other.run, "s2", OP, None, "Bo", "NaNs").pin("baseline")
     with pytest.raises(Conflict, match="Bo pinned it: NaNs"):
-        pins.unpin(stack.run, STACK, OP, None, "Ann", "done", revision=seen)
+        pins.Action(stack.run, STACK, OP, None, "Ann", "done", revision=seen).unpin()
 
 
 def test_an_action_says_whose_pin_it_has_lifted(stack, monkeypatch):
     said = []
     monkeypatch.setattr(stack.run.progress, "say", said.append)
-    pins.pin(stack.run, STACK, OP, "slow", None, "Bo", "NaNs")
-    pins.pin(stack.run, STACK, OP, "fast", None, "Ann", "speed")
+    pins.Action(stack.run, STACK, OP, None, "Bo", "NaNs").pin("slow")
+    pins.Action(stack.run, STACK, OP, None, "Ann", "speed").pin("fast")
     assert said == ["This lifted the pin to slow that Bo made: NaNs"]

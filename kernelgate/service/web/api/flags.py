@@ -117,37 +117,28 @@ def list_pins(
 @router.post("/flags/{flag}/pin")
 def pin_flag(service: CurrentService, workspace: CurrentWorkspace, flag: str, body: PinAction) -> Change:
     """Hold a flag at a value, whatever later checks prefer. 409 if the evidence or a safety pin forbids it."""
-    stack = _one_stack(service, workspace, body.stack)
-    flips = pins.pin(
-        Run(workspace),
-        stack,
-        flag,
-        body.value,
-        body.bucket,
-        body.who,
-        body.why,
-        only_this_stack=body.only_this_stack,
-        revision=body.revision,
+    return _change(
+        workspace, _action(service, workspace, flag, body).pin(body.value, only_this_stack=body.only_this_stack)
     )
-    return _change(workspace, flips)
 
 
 @router.post("/flags/{flag}/unpin")
 def unpin_flag(service: CurrentService, workspace: CurrentWorkspace, flag: str, body: UnpinAction) -> Change:
     """Give a flag back to the evidence. A safety pin is lifted from every stack that it holds on."""
-    stack = _one_stack(service, workspace, body.stack)
-    flips = pins.unpin(Run(workspace), stack, flag, body.bucket, body.who, body.why, revision=body.revision)
-    return _change(workspace, flips)
+    return _change(workspace, _action(service, workspace, flag, body).unpin())
 
 
 @router.post("/flags/{flag}/rollback")
 def roll_back_flag(service: CurrentService, workspace: CurrentWorkspace, flag: str, body: RollbackAction) -> Change:
     """Pin a flag to what it was before."""
+    return _change(workspace, _action(service, workspace, flag, body).rollback(body.flip))
+
+
+def _action(
+    service: Service, workspace: Workspace, flag: str, body: PinAction | UnpinAction | RollbackAction
+) -> pins.Action:
     stack = _one_stack(service, workspace, body.stack)
-    flips = pins.rollback(
-        Run(workspace), stack, flag, body.flip, body.who, body.why, bucket=body.bucket, revision=body.revision
-    )
-    return _change(workspace, flips)
+    return pins.Action(Run(workspace), stack, flag, body.bucket, body.who, body.why, revision=body.revision)
 
 
 def _one_stack(service: Service, workspace: Workspace, named: str | None) -> str:

@@ -76,13 +76,11 @@ def change(view: CurrentView, form: Annotated[Change, Form()]) -> Response:
 
 
 def _act(run: Run, form: Change, who: str) -> list[FlipRow]:
-    flag, bucket, seen = (run, form.stack, form.flag), form.bucket or None, form.revision
+    action = pins.Action(run, form.stack, form.flag, form.bucket or None, who, form.why, revision=form.revision)
     match form.action:
         case "pin":
-            return pins.pin(
-                *flag, form.value, bucket, who, form.why, only_this_stack=form.only_this_stack, revision=seen
-            )
+            return action.pin(form.value, only_this_stack=form.only_this_stack)
         case "unpin":
-            return pins.unpin(*flag, bucket, who, form.why, revision=seen)
+            return action.unpin()
         case "rollback":
-            return pins.rollback(*flag, form.flip, who, form.why, revision=seen)
+            return action.rollback(form.flip)
