@@ -195,7 +195,7 @@ def test_a_holder_that_hears_nothing_lets_go_before_the_server_takes_its_lock_aw
             lock = locks.take(far.get_bind(), home, "serve", (lost := threading.Event()).set)
             cable.state = "silent"
             with locks.exclusive(db.get_bind(), home, "serve"):
-                assert lost.is_set() and not lock.held
+                assert lost.is_set() and not lock.is_locked
 
 
 @pytest.mark.parametrize("first_time", [True, False])

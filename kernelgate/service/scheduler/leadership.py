@@ -21,11 +21,11 @@ class Leadership:
 
     @property
     def held(self) -> bool:
-        return (lock := self.lock) is not None and lock.held
+        return (lock := self.lock) is not None and lock.is_locked
 
     def try_to_take(self) -> None:
         """An outdated replica gives it up: its runs would be refused, and it would keep upgraded ones from leading."""
-        if self.lock and not self.lock.held:
+        if self.lock and not self.lock.is_locked:
             _log.warning("This replica lost its lock in the database, and no longer leads")
             self.release()
         with database.session_on(self._engine) as db:

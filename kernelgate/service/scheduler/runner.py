@@ -41,7 +41,7 @@ def run_next(workspace: Workspace, must_stop: Callable[[], bool]) -> bool:
             return True
         # The process records how its run ended. These count only if it couldn't.
         try:
-            code = _supervise(workspace, run_id, lambda: must_stop() or not alive.held)
+            code = _supervise(workspace, run_id, lambda: must_stop() or not alive.is_locked)
         except OSError as error:
             runs.end(db, run_id, runs.FAILED, error=f"its process can't be started: {error}")
         else:

@@ -160,7 +160,7 @@ class Service:
         lock = self._leadership.lock  # if it is lost and taken again, another replica may have led in between
 
         def must_stop() -> bool:
-            return not (self._may_run and lock and lock.held)
+            return not (self._may_run and lock and lock.is_locked)
 
         with self.workspace() as workspace:
             return not must_stop() and runner.run_next(workspace, must_stop)

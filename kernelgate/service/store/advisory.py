@@ -49,7 +49,7 @@ class Advisory:
         self._thread.start()
 
     @property
-    def held(self) -> bool:
+    def is_locked(self) -> bool:
         return not self._over.is_set()
 
     def release(self) -> None:
@@ -68,6 +68,6 @@ class Advisory:
                 driver.patience = usual
             except psycopg.Error:
                 self._connection.invalidate()
-                if self.held:
+                if self.is_locked:
                     self._over.set()
                     self._on_loss()

@@ -35,7 +35,7 @@ class Taken(KernelgateError):
 
 class Lock(Protocol):
     @property
-    def held(self) -> bool:
+    def is_locked(self) -> bool:
         """Once false, it stays so."""
 
     def release(self) -> None: ...
@@ -52,10 +52,12 @@ def take(engine: Engine, home: Path, what: str, on_loss: Callable[[], None] = la
         from kernelgate.service.store import advisory
 
         return advisory.take(engine, what, on_loss)
+    lock = FileLock(home / f"{what}.lock", timeout=0, mode=privacy.lock_mode(home), thread_local=False)
     try:
-        return _File(home / f"{what}.lock", privacy.lock_mode(home))
+        lock.acquire()
     except Timeout:
         return None
+    return lock
 
 
 @contextlib.contextmanager
@@ -87,7 +89,7 @@ def _holding(engine: Engine, lock: Lock) -> Iterator[None]:
         with _interrupted_by_disconnection(engine):
             yield
     except (KeyboardInterrupt, DBAPIError):
-        if lock.held or not _in_main_thread():
+        if lock.is_locked or not _in_main_thread():
             raise
         raise Lost from None
     finally:
@@ -110,7 +112,7 @@ def _stopper() -> Callable[[], None]:
 
 
 def _in_main_thread() -> bool:
-    """That is where a command or a run works, to be stopped as a cancelled one is. Other threads look at `held`."""
+    """That is where a command or a run works, to be stopped as a cancelled one is. Other threads look at its lock."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -118,17 +120,3 @@ def _stop_once() -> None:
     """Its locks are lost together, and a second signal would cut its cleaning up short."""
     if _stopped.acquire(blocking=False):
         os.kill(os.getpid(), signal.SIGTERM)
-
-
-class _File:
-    def __init__(self, path: Path, mode: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(path, timeout=0, mode=mode, thread_local=False)
-        self._lock.acquire()
-
-    @property
-    def held(self) -> bool:
-        return self._lock.is_locked
-
-    def release(self) -> None:
-        self._lock.release()
