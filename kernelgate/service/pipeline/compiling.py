@@ -15,7 +15,7 @@ from kernelgate.service.execution.executors import Answers, Job
 from kernelgate.service.execution.host import Host, Machine
 from kernelgate.service.execution.stacks.runtime import SURVEY_SECONDS, Runtime, findings
 from kernelgate.service.run import Run
-from kernelgate.service.store import compiles
+from kernelgate.service.store import compiles, database
 from kernelgate.service.store.schema import CompileRow
 from kernelgate.service.upstream import specs
 from kernelgate.service.workspace import Workspace
@@ -167,7 +167,8 @@ def _add(run: Run, feature: CompilableFound, arch: str, toolchain: ToolchainFoun
     if result.status in (Status.COMPILES, Status.EMULATED):
         fields["reason"] += f" ({LABEL})"
     row = CompileRow(run_id=run.id, loaded=toolchain["loaded"][arch], **_key(feature, arch, toolchain), **fields)
-    return compiles.add(run.workspace.db, row)
+    database.save(run.workspace.db, row)
+    return row
 
 
 def _order(release: str) -> Version:

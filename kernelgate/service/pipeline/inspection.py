@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from kernelgate.service.run import Run
-from kernelgate.service.store import inspections, releases, sources
+from kernelgate.service.store import database, inspections, releases, sources
 from kernelgate.service.store.schema import EventRow, InspectionRow, ReleaseRow
 from kernelgate.service.upstream import locate
 from kernelgate.service.upstream.contents.release import Contents, ContentsError, Wheel, broken, diff, look
@@ -120,7 +120,7 @@ class _Inspector:
         else:
             row = InspectionRow(release_id=item.release.id, subjects=subjects, against=None, added=[], removed=[])
             self._compare(history, item, contents, row)
-        inspections.save(self.run.workspace.db, row)
+        database.save(self.run.workspace.db, row)
 
     def _compare(self, history: History, item: Item, new: Contents, row: InspectionRow) -> None:
         earlier = history.before(item)

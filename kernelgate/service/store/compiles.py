@@ -12,9 +12,3 @@ def answers(db: orm.Session, key: Mapping[str, str | None]) -> Sequence[CompileR
     """Those whose columns have these values, oldest first."""
     query = select(CompileRow).filter_by(**key).where(CompileRow.status != Status.UNKNOWN)
     return db.scalars(query.order_by(CompileRow.id)).all()
-
-
-def add(db: orm.Session, row: CompileRow) -> CompileRow:
-    db.add(row)
-    db.commit()
-    return row

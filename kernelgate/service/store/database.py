@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 
 from kernelgate.service.core.errors import BadInput, Unfinished
 from kernelgate.service.store import backups, flags, format_guard, json_text, locks, privacy
+from kernelgate.service.store.schema import Base
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _FORMS = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:///PATH"
@@ -63,6 +64,12 @@ def session_on(engine: Engine) -> Iterator[Session]:
     with _explained(engine), Session(engine, expire_on_commit=False) as session:
         event.listen(session, "before_commit", _require_ours)
         yield session
+
+
+def save(db: Session, row: Base) -> None:
+    """Add one row, new or changed, and commit."""
+    db.add(row)
+    db.commit()
 
 
 def is_ours(connection: Connection) -> bool:

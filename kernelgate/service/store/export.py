@@ -5,15 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sqlalchemy import orm, select
+from sqlalchemy import orm
 
 from kernelgate.flags import candidate_overlay, file, paths
 from kernelgate.service.core import reason_text
-from kernelgate.service.core.errors import NotFound, suggest
-from kernelgate.service.store import format_guard, safety_pins
+from kernelgate.service.core.errors import NotFound
+from kernelgate.service.store import format_guard, safety_pins, stacks
 from kernelgate.service.store.evidence import EvidenceStore
 from kernelgate.service.store.flags import Flag, FlagStore
-from kernelgate.service.store.schema import StackRow
 from kernelgate.status import Status
 
 
@@ -29,17 +28,16 @@ def document(
 
     A chosen stack brings what lookups lay over it, or lay it over.
     """
-    known = db.scalars(select(StackRow.id)).all()
     for stack_id in chosen:
-        if stack_id not in known:
-            raise NotFound(f"no stack has the id {stack_id!r}; {suggest(stack_id, known)}")
+        stacks.require(db, stack_id)
     named = {*chosen, *map(candidate_overlay.plain_id, chosen)}
+    known = safety_pins.with_own_flags(db)
     wanted = [one for one in known if not chosen or one in named or candidate_overlay.plain_id(one) in chosen]
-    stacks = {stack_id: read(db, stack_id) for stack_id in safety_pins.with_own_flags(db).intersection(wanted)}
+    entries = {stack_id: read(db, stack_id) for stack_id in wanted}
     pins = safety_pins.by_model(db)
-    if not stacks and not pins:
+    if not entries and not pins:
         raise NotFound("there are no flags to export yet; run `kernelgate check`")
-    return file.dumps(stacks, pins)
+    return file.dumps(entries, pins)
 
 
 def keep_reasons(db: orm.Session, home: Path, stack_id: str) -> None:

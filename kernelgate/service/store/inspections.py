@@ -11,11 +11,6 @@ def by_release(db: orm.Session) -> dict[int, InspectionRow]:
     return {row.release_id: row for row in db.scalars(select(InspectionRow))}
 
 
-def save(db: orm.Session, row: InspectionRow) -> None:
-    db.add(row)
-    db.commit()
-
-
 def events(db: orm.Session, source_ids: Collection[int]) -> list[tuple[EventRow, ReleaseRow]]:
     """Newest first."""
     query = select(EventRow, ReleaseRow).join(ReleaseRow).where(ReleaseRow.source_id.in_(source_ids))

@@ -72,7 +72,7 @@ def end(db: Session, run_id: int, status: str, **values: Any) -> None:
     if status == INTERRUPTED and row.cancelled_by is not None:
         status, values = CANCELLED, values | {"error": None}
     resumed = status == INTERRUPTED and row.request and row.resumptions < _MOST_RESUMPTIONS
-    successor = _successor(db, row) if resumed else None
+    successor = _successor(row) if resumed else None
     if move(db, run_id, RUNNING, status=status, finished=now(), **values) and successor:
         db.add(successor)
         db.flush()
@@ -132,6 +132,6 @@ def _matches(engine: Engine, run_id: int, condition: ColumnElement[bool]) -> boo
     return False
 
 
-def _successor(db: Session, row: RunRow) -> RunRow:
+def _successor(row: RunRow) -> RunRow:
     same = {name: getattr(row, name) for name in ("command", "python", "trigger", "who", "why", "request")}
     return RunRow(**same, status=QUEUED, resumptions=row.resumptions + 1)

@@ -18,13 +18,10 @@ def add(db: orm.Session, run: int, tuning: Tuning) -> None:
     db.add(TuningRow(run_id=run, **about, details=tuning.model_dump()))
 
 
-def read(row: TuningRow) -> Tuning:
-    return Tuning.model_validate(row.details)
-
-
 def newest_first(db: orm.Session, **columns: str) -> list[Tuning]:
     """Those with this `stack_id`, `workload` or `model`."""
-    return [read(row) for row in db.scalars(select(TuningRow).filter_by(**columns).order_by(TuningRow.id.desc()))]
+    query = select(TuningRow.details).filter_by(**columns).order_by(TuningRow.id.desc())
+    return [Tuning.model_validate(details) for details in db.scalars(query)]
 
 
 def models(db: orm.Session, stack_id: str) -> list[OpInfo]:

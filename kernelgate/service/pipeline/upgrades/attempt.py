@@ -17,7 +17,7 @@ from kernelgate.service.pipeline.target import Target
 from kernelgate.service.pipeline.upgrades import basis, blame, compare
 from kernelgate.service.pipeline.upgrades.verdict import Finding, Verdict, merged
 from kernelgate.service.pipeline.workload_choice import Chosen
-from kernelgate.service.store import attempts
+from kernelgate.service.store import attempts, database
 from kernelgate.service.store.schema import AttemptRow, now
 from kernelgate.service.upstream import specs
 
@@ -80,7 +80,7 @@ class Attempt:
             return  # an outdated `wait` stands until there is another verdict, or another scan
         run, retry_after = self.installed[0].run, now() + _RETRY if retry else None
         fields = {"ops": self._ops(), "status": status, "reason": reason, "details": details}
-        attempts.add(run.workspace.db, AttemptRow(run_id=run.id, **self._key(), **fields, retry_after=retry_after))
+        database.save(run.workspace.db, AttemptRow(run_id=run.id, **self._key(), **fields, retry_after=retry_after))
 
     def _is_covered_by(self, row: AttemptRow) -> bool:
         if self.op_names:
