@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
@@ -18,6 +18,7 @@ from kernelgate.flags.packages import normalise
 from kernelgate.flags.source import KERNEL_SUFFIXES, includes
 from kernelgate.service.config.watchlist import Loaded
 from kernelgate.service.core.errors import BadInput
+from kernelgate.service.upstream import requirements
 from kernelgate.service.upstream.specs import Spec
 
 _MOST_BYTES, _MOST_FILES = 32 << 20, 5000
@@ -140,10 +141,4 @@ def _requires(wheel: Path, extras: set[str]) -> Iterator[Requirement]:
                 lines = BytesHeaderParser().parsebytes(stream.read(1 << 20)).get_all("Requires-Dist", [])
     except (zipfile.BadZipFile, StopIteration):
         return  # the installer will say what is wrong with it
-    for line in lines:
-        try:
-            requirement = Requirement(str(line))
-        except InvalidRequirement:
-            continue
-        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield requirement
+    yield from (each for each in requirements.parsed(map(str, lines)) if requirements.applies(each, extras))

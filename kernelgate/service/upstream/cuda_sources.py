@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from kernelgate.flags import paths
 from kernelgate.service.config.watchlist import Loaded, Source, Watchlist
 
 _BUILD_FOLDER = re.compile(r"(?<=[^/]/)cu\d{2,}(?=/|$)")
@@ -36,9 +37,7 @@ def family(package: str) -> str:
 
 def note(loaded: Loaded, home: Path, cuda: Cuda) -> None:
     if cuda != noted(loaded, home):
-        (path := _path(loaded, home)).parent.mkdir(parents=True, exist_ok=True)
-        (partial := path.with_suffix(f".{os.getpid()}")).write_text(cuda.model_dump_json())
-        partial.replace(path)
+        paths.write_atomically(_path(loaded, home), cuda.model_dump_json().encode())
 
 
 def followed(loaded: Loaded, home: Path) -> Loaded:

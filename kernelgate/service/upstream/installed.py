@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from kernelgate.flags import libraries
 from kernelgate.flags.packages import normalise
 from kernelgate.service.core.errors import KernelgateError
+from kernelgate.service.upstream import requirements
 from kernelgate.service.upstream.contents.release import Contents
 from kernelgate.service.upstream.cuda_sources import family
 from kernelgate.service.upstream.locate import Locator
@@ -64,12 +63,5 @@ def _family(package: str) -> str:
 
 
 def _pin(contents: Contents, package: str) -> str:
-    for line in contents.requires:
-        try:
-            requirement = Requirement(line)
-        except InvalidRequirement:
-            continue
-        pins = [spec.version for spec in requirement.specifier if spec.operator in ("==", "~=")]
-        if _family(requirement.name) == _family(package) and pins:
-            return f"{requirement.name}=={pins[0].removesuffix('.*')}"
-    return ""
+    named = (each for each in requirements.parsed(contents.requires) if _family(each.name) == _family(package))
+    return next(filter(None, map(requirements.pin, named)), "")

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from kernelgate.service.config.watchlist import Loaded, Source
 from kernelgate.service.core.errors import BadInput, Unfinished, suggest
-from kernelgate.service.upstream import credentials, cuda_sources, pip_config, specs, urls
+from kernelgate.service.upstream import cuda_sources, pip_config, specs, urls
 from kernelgate.service.upstream.contents.cache import Entry
 from kernelgate.service.upstream.contents.release import Contents, ContentsError, Wheel, look
 from kernelgate.service.upstream.sources import places, versions
@@ -87,19 +87,19 @@ class Locator:
                 note = self._note(package, place, version)
                 noted = Wheel(**json.loads(stored)) if note and (stored := note.read()) else None
                 if noted and _is_final(noted, package, version):
-                    return _with_credentials(noted, place)
+                    return index.with_credentials(noted, place)
                 try:
                     listed = self._list(package, place)
                 except SourceError as error:
                     if noted:
-                        return _with_credentials(noted, place)
+                        return index.with_credentials(noted, place)
                     failures.append(error)
                     continue
                 seen |= {release.version for release in versions.group(listed) if release.wheel}
                 if wheel := _choose(listed, version):
                     if note:
                         note.write(json.dumps(dataclasses.asdict(wheel)).encode())
-                    return _with_credentials(wheel, place)
+                    return index.with_credentials(wheel, place)
         if any(failure.status not in NO_SUCH_PACKAGE for failure in failures):
             raise Unfinished(f"{release} can't be found: {'; '.join(map(str, failures))}")
         raise _no_wheel(package, str(version), seen)
@@ -146,10 +146,6 @@ def listed_by_index(package: str, place: Place) -> list[versions.Sighting]:
             return await places.page(Visit(web, Path()), place, package)
 
     return index.sightings(package, asyncio.run(fetch()))
-
-
-def _with_credentials(wheel: Wheel, place: Source | Place) -> Wheel:
-    return dataclasses.replace(wheel, location=credentials.added(wheel.location, place.url))
 
 
 def _is_final(wheel: Wheel, package: str, wanted: Version) -> bool:

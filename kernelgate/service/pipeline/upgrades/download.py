@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from kernelgate.service.core.errors import KernelgateError
 from kernelgate.service.execution.host import Machine
-from kernelgate.service.upstream import http
+from kernelgate.service.upstream import http, requirements
 from kernelgate.service.upstream.contents.release import Wheel
 from kernelgate.service.upstream.specs import Spec
 
@@ -30,18 +28,9 @@ def _pins(machine: Machine, release: str, extras: set[str]) -> Iterator[str]:
         lines = machine.workspace.locator.contents(release).requires
     except KernelgateError:
         return
-    for line in lines:
-        try:
-            requirement = Requirement(line)
-        except InvalidRequirement:
+    for requirement in requirements.parsed(lines):
+        if not (pinned := requirements.pin(requirement)) or not requirements.applies(requirement, extras):
             continue
-        marker, pins = (
-            requirement.marker,
-            [part.version for part in requirement.specifier if part.operator in ("==", "~=")],
-        )
-        if not pins or (marker and not any(marker.evaluate({"extra": extra}) for extra in ("", *extras))):
-            continue
-        pinned = f"{requirement.name}=={pins[0].removesuffix('.*')}"
         installed = machine.installed.environment.version_of(requirement.name)
         if not installed or not requirement.specifier.contains(installed, prereleases=True):
             yield pinned

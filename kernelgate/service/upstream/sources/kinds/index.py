@@ -151,7 +151,7 @@ def version_of(filename: str, package: str) -> str | None:
     return version if normalise(project) == package else None
 
 
-def with_credentials(wheel: Wheel, source: Source) -> Wheel:
+def with_credentials(wheel: Wheel, source: Source | Place) -> Wheel:
     """Links are stored bare. A wheel on an index's own host is fetched with that index's password."""
     return dataclasses.replace(wheel, location=credentials.added(wheel.location, source.url))
 
