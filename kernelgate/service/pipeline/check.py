@@ -63,7 +63,7 @@ def _gather(target: Target, op_names: Sequence[str], *, again: bool) -> None:
     probing.flip(target, features)
 
     for op in target.named_ops(op_names):
-        if why := target.code.unverifiable.get(op.name):
+        if why := op.unverifiable:
             target.report.skip(op.name, f"it runs its baseline, as its source can't be fingerprinted: {why}")
             target.set_flag(Flag.of_op(op, {}), f"its source can't be fingerprinted: {why}")
     target.workspace.db.commit()  # or a pin would wait for the first trial

@@ -1,7 +1,7 @@
 """Ties each result to the code that its process really ran."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kernelgate.flags import source
@@ -22,20 +22,14 @@ class _Code:
     written: set[str]  # its logs and caches, which are no part of its version
 
 
-@dataclass
 class CheckedCode:
     """The code of one stack's ops, as its catalogue found it."""
 
-    unverifiable: dict[str, str] = field(default_factory=dict)  # why, for each op that can't be fingerprinted
-    _ops: dict[str, _Code] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, ops: Sequence[OpInfo], entries: Sequence[OpFound]) -> "CheckedCode":
-        pairs = list(zip(ops, entries, strict=True))
-        return cls(
-            {op.name: entry["unverifiable"] for op, entry in pairs if entry.get("unverifiable")},
-            {op.name: _Code(op, entry.get("hashes", {}), set(entry.get("written", ()))) for op, entry in pairs},
-        )
+    def __init__(self, ops: Sequence[OpInfo] = (), entries: Sequence[OpFound] = ()) -> None:
+        self._ops = {
+            op.name: _Code(op, entry.get("hashes", {}), set(entry.get("written", ())))
+            for op, entry in zip(ops, entries, strict=True)
+        }
 
     def hashes(self, op: str) -> set[str]:
         return set(self._ops[op].hashes.values()) if op in self._ops else set()

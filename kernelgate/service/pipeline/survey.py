@@ -64,7 +64,7 @@ def look(target: Target, asked: Sequence[str], like: Target | None = None, modul
         target.unimportable |= failed
     found = findings(catalogue, "the stack's features and ops")["catalogue"]
     target.catalogue = Catalogue.model_validate(found)
-    target.code = checked_code.CheckedCode.of(target.catalogue.ops, found["ops"])
+    target.code = checked_code.CheckedCode(target.catalogue.ops, found["ops"])
     return target
 
 

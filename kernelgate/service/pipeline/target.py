@@ -118,7 +118,7 @@ class Target:
 
         So is an op whose source can't be fingerprinted, since no evidence could be tied to it.
         """
-        return [op for op in self.named_ops(names) if op.name not in self.code.unverifiable]
+        return [op for op in self.named_ops(names) if not op.unverifiable]
 
     def named_ops(self, names: Sequence[str]) -> list[OpInfo]:
         known = {op.name: op for op in self.catalogue.ops}
