@@ -1,7 +1,7 @@
 """One attempt at a candidate, from building it to the record of how it went; and the `try` command."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -114,24 +114,16 @@ def try_candidate(
     label = " ".join(spec.label for spec in wanted) or python
 
     def on(machine: Machine) -> Entry:
-        @contextlib.contextmanager
-        def candidate() -> Iterator[Runtime]:
-            with (
-                machine.candidates.over(machine.installed, wanted)
-                if wanted
-                else machine.other(python, label) as runtime
-            ):
-                yield runtime
-
+        candidate = machine.candidates.over(machine.installed, wanted) if wanted else machine.other(python, label)
         if archs:
-            with candidate() as runtime:
+            with candidate as runtime:
                 verdict = _compile_only(machine, runtime, archs)
                 verdict.code = code_scan.of_candidate(machine, runtime, wanted)
                 return verdict.entry()
         wheel = "".join(spec.mark for spec in wanted)
         attempt = Attempt(survey.targets(machine, machine.installed), label, op_names, wheel, workloads)
         try:
-            return attempt.make(candidate(), wanted)
+            return attempt.make(candidate, wanted)
         except Unfinished as error:
             if not attempt.code or code_scan.answered(attempt.code)["answer"] != "wait":
                 raise

@@ -56,13 +56,10 @@ def _bisect(
         with _candidate(machine, last) as end, machine.about(end):
             if workload:
                 findings = _workload_changes(before, end, workload)
+            elif feature:
+                findings = _feature_change(machine, before, start, end, feature, arch)
             else:
-                one = (
-                    _feature_change(machine, before, start, end, feature, arch)
-                    if feature
-                    else _op_change(before, end, op or "")
-                )
-                findings = [one] if one else []
+                findings = _op_change(before, end, op or "")
         answer: Entry = {"package": first.package, "old": str(first.version), "new": str(last.version)}
         if not findings:
             nothing: Entry = {"untested": [], "skipped": [], "steps": []}
@@ -131,7 +128,7 @@ def _candidate(machine: Machine, spec: Spec) -> AbstractContextManager[Runtime]:
 
 def _feature_change(
     machine: Machine, before: Sequence[Target], start: Runtime, end: Runtime, name: str, arch: str | None
-) -> Finding | None:
+) -> list[Finding]:
     if "*" in name:
         raise BadInput(f"bisect follows one feature, and {name!r} is a pattern")
     pairs: list[tuple[str | None, Entry, Entry]] = []
@@ -146,7 +143,7 @@ def _feature_change(
             if side["status"] == Status.UNKNOWN:
                 hint = "; --arch compiles it instead" if side["reason"] == "no GPU" else ""
                 raise Unfinished(f"{name} is unknown with {runtime.label}: {side['reason']}{hint}")
-    return next((differences.feature(*pair) for pair in pairs if pair[1]["status"] != pair[2]["status"]), None)
+    return [differences.feature(*pair) for pair in pairs if pair[1]["status"] != pair[2]["status"]][:1]
 
 
 def _answer(target: Target, name: str) -> Entry:
@@ -156,7 +153,7 @@ def _answer(target: Target, name: str) -> Entry:
     return {"feature": name, "status": result.status, "reason": result.reason}
 
 
-def _op_change(before: Sequence[Target], end: Runtime, name: str) -> Finding | None:
+def _op_change(before: Sequence[Target], end: Runtime, name: str) -> list[Finding]:
     """What stopped working, if anything did; otherwise the largest change in speed."""
     verdict = compare.on_devices(before, end, [name])
     changes = [finding for finding in verdict.of(*CHANGES) if finding.op or finding.library]
@@ -164,11 +161,8 @@ def _op_change(before: Sequence[Target], end: Runtime, name: str) -> Finding | N
         raise Unfinished(next(finding.reason for finding in verdict.of("unanswered") if finding.op))
     # One variant that is slower than another on every release says nothing about when.
     alike = [finding for finding in changes if finding.speedup is None or finding.before == finding.after]
-    return max(
-        alike or verdict.of("lost", "gained") or changes,
-        key=lambda finding: abs(math.log(finding.speedup)) if finding.speedup else math.inf,
-        default=None,
-    )
+    chosen = alike or verdict.of("lost", "gained") or changes
+    return [max(chosen, key=lambda one: abs(math.log(one.speedup)) if one.speedup else math.inf)] if chosen else []
 
 
 def _workload_changes(before: Sequence[Target], end: Runtime, workload: Chosen) -> list[Finding]:

@@ -47,22 +47,21 @@ def try_each(
 
 def try_together(installed: Sequence[Target]) -> None:
     """The newest stable release of everything, as one candidate. A failure that may pass is raised."""
-    machine, chosen = installed[0].machine, dict[str, tuple[specs.Spec, str, str]]()
+    machine, chosen = installed[0].machine, dict[str, release_choice.Choice]()
     due = (release for release in release_choice.to_try(installed[0], None, stable=True) if not release.until)
     for choice in sorted(due, key=lambda release: Version(str(release.spec.version))):
-        source, spec, location, _ = choice
-        if machine.workspace.options.offline and "://" in location:
-            machine.run.report.skip(f"trying {spec.label}", "--offline")
+        if machine.workspace.options.offline and "://" in choice.location:
+            machine.run.report.skip(f"trying {choice.spec.label}", "--offline")
         else:
-            chosen[spec.package] = spec, choice.mark, source
+            chosen[choice.spec.package] = choice
     candidates = [sorted(chosen)] if chosen else []
     # torch pins its own Triton and CUDA libraries, so the newest of each may not install beside it.
     if "torch" in chosen and any(is_core(package) for package in chosen.keys() - {"torch"}):
         candidates.append([package for package in sorted(chosen) if package == "torch" or not is_core(package)])
     for packages in candidates:
-        wanted = [chosen[package][0] for package in packages]
-        label, marks = " ".join(spec.label for spec in wanted), "".join(chosen[package][1] for package in packages)
-        origins = [chosen[package][2] for package in packages]
+        wanted = [chosen[package].spec for package in packages]
+        label, marks = " ".join(spec.label for spec in wanted), "".join(chosen[package].mark for package in packages)
+        origins = [chosen[package].source for package in packages]
         entry = {"source": None, "candidate": label} | _make(Attempt(installed, label, (), marks), wanted, origins)
         machine.run.report.candidates.append(entry)
         if entry.get("retry"):
