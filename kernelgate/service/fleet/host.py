@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kernelgate.protocol import FeatureSpec
+from kernelgate.service.core import markup
 from kernelgate.service.core.errors import KernelgateError
 from kernelgate.service.core.records import StackInfo
 from kernelgate.service.core.report import Progress
@@ -185,4 +186,4 @@ class _Fleet:
 
 
 def _names(chosen: Sequence[Node]) -> str:
-    return ", ".join(node.name for node in chosen[:3]) + (f" and {len(chosen) - 3} more" if len(chosen) > 3 else "")
+    return markup.some((node.name for node in chosen), 3)

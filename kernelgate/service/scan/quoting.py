@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from kernelgate.service.core import markup
 from kernelgate.service.scan import files, notebooks, reading
 
 _WAIVER = re.compile(r"(?:#|//|/\*)\s*kernelgate:\s*ignore\b(?![\"'])")
@@ -22,8 +23,7 @@ class Lines:
         return self._lines[number - 1][0] if number <= len(self._lines) else number
 
     def text(self, number: int) -> str:
-        line = self._line(number).encode(errors="replace").decode()
-        return line if len(line) <= _LONGEST_TEXT else f"{line[: _LONGEST_TEXT - 1]}…"
+        return markup.shortened(self._line(number).encode(errors="replace").decode(), _LONGEST_TEXT)
 
     def is_waived(self, number: int, subject: str) -> bool:
         """By a comment at its end, alone on the line above, or beside the keyword argument that it is about."""

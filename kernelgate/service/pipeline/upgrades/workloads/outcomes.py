@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kernelgate.service.core import sequential
+from kernelgate.service.core import markup, sequential
 from kernelgate.service.core.report import Entry
 from kernelgate.service.core.workload_runs import FAILING, Runs, WorkloadRun
 from kernelgate.service.pipeline.upgrades.verdict import REGRESSIONS, Finding, Kind
@@ -74,8 +74,7 @@ def _never_worked(runs: Runs) -> Finding | None:
 def _withheld(run: WorkloadRun) -> str:
     if not (names := sorted(run.withheld, key=lambda name: name not in run.output)):
         return ""
-    more = f" and {len(names) - _NAMED_VARIABLES} more" if len(names) > _NAMED_VARIABLES else ""
-    listed = ", ".join(names[:_NAMED_VARIABLES]) + more
+    listed = markup.some(names, _NAMED_VARIABLES)
     return f"; it didn't get {listed}: name any that it needs in the watchlist's pass_env"
 
 
