@@ -112,7 +112,7 @@ def _stopper() -> Callable[[], None]:
 
 
 def _in_main_thread() -> bool:
-    """That is where a command or a run works, to be stopped as a cancelled one is. Other threads look at its lock."""
+    """That is where a command or a run works, to be stopped as a cancelled one is. Others look at `is_locked`."""
     return threading.current_thread() is threading.main_thread()
 
 
