@@ -64,6 +64,7 @@ def host(force: Callable[..., Any]) -> Iterator[Row]:
     scores, x, weight, table = random(32, 64, dtype=torch.float32), random(1, 4096), random(4096), random(1, 1, 128)
     q, k, cache = random(1, 32, 1, 128), random(1, 8, 1, 128), random(1, 8, 256, 128)
     matrices = random(8, 512), random(512, 512).T
+    packed = kernels.quantize(random(512, 512), "mxfp4")
     attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=True)
     for op, theirs, args in (
         (kernels.softmax, torch.softmax, (scores, -1)),
@@ -84,7 +85,12 @@ def host(force: Callable[..., Any]) -> Iterator[Row]:
         (kernels.swiglu, "fused", (x, x)),
         (kernels.sample, "block", (scores, scores[:, 0].sigmoid())),
         (kernels.matmul, "wgmma", matrices),
-        (kernels.quantized_linear, "streaming", (matrices[0], kernels.quantize(random(512, 512), "mxfp4"))),
+        (kernels.quantized_linear, "streaming", (matrices[0], packed)),
+        (kernels.reduce_sum, "plain", (random(64, 512), -1)),
+        (kernels.transpose, "swizzled", (random(256, 256),)),
+        (kernels.copy, "vector", (x,)),
+        (kernels.quantize, "one_pass", (x,)),
+        (kernels.dequantize, "one_pass", (packed,)),
     ):
         with kernelgate.override({op.name: variant}):
             time = host_microseconds({"ours": [functools.partial(op, *args)] * 200}, 21)["ours"]

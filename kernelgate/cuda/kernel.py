@@ -123,7 +123,14 @@ class Kernel:
             witnesses[-1].add(self)
 
     def bound(
-        self, blocks: int, threads: int, *args: Any, cluster: int = 0, shared: int = 0, early: bool = False
+        self,
+        blocks: int,
+        threads: int,
+        *args: Any,
+        cluster: int = 0,
+        shared: int = 0,
+        early: bool = False,
+        cooperative: bool = False,
     ) -> Callable[..., None]:
         """A `launch` to make again and again, from any thread, with all that stays the same worked out beforehand.
 
@@ -144,7 +151,7 @@ class Kernel:
                 fill, arguments = taken = refillable(args)
             fill(*values)
             if (config := configs.get(stream := current_stream(device))) is None:
-                config = configs[stream] = _config(blocks, threads, cluster, stream, shared, early)
+                config = configs[stream] = _config(blocks, threads, cluster, stream, shared, early, cooperative)
             # A new thread has no context yet. That is rare, and a refusal is quicker to see than to foresee.
             if current_device() != device or queue(config, function, arguments.address, 0)[0] != _SUCCESS:
                 with self.current():

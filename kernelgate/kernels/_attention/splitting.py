@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from kernelgate.kernels._attention import decoding
-from kernelgate.kernels._launch import allocator, on_device
+from kernelgate.kernels._launch import allocator, can_start_early, on_device
+from kernelgate.kernels._triton_launch import Launch
 
 
 class Tuning(NamedTuple):
@@ -45,7 +45,7 @@ class Plan:
         scale: float,
     ) -> None:
         (batch, heads, queries, width), (_, groups, keys, _), tuning = q.shape, k.shape, TUNING
-        rows, columns = (max(16, _power_of_2(size)) for size in (heads // groups * queries, width))
+        rows, columns = (max(16, triton.next_power_of_2(size)) for size in (heads // groups * queries, width))
         tile = max(16, min(128, tuning.tile_bytes // (columns * q.itemsize)))
         sms, is_recent = hardware(q.get_device())
         splits = count_splits(batch * groups, -(-min(keys, queries + behind) // tile), sms)
@@ -53,7 +53,7 @@ class Plan:
         is_large = rows * columns > 8192  # for the registers of four warps, and for 100 kB of shared memory
         self._new_out = allocator(q.get_device(), q.shape, q.dtype)
         self._new_partial = allocator(q.get_device(), (batch * heads * queries * splits, width + 4), torch.float32)
-        self._attend = _Launch(
+        self._attend = Launch(
             decoding.attend_split,
             (splits, groups, batch),
             *(x.stride()[:3] for x in (q, k, v)),
@@ -67,8 +67,8 @@ class Plan:
         )
         self._join = None
         if splits > 1:
-            padded = max(4, _power_of_2(splits))
-            self._join = _Launch(
+            padded = max(4, triton.next_power_of_2(splits))
+            self._join = Launch(
                 decoding.join_splits,
                 (batch * heads * queries, 1, 1),
                 *(splits, width, columns, padded, early),
@@ -97,22 +97,6 @@ class Plan:
         return out
 
 
-class _Launch:
-    """A kernel with all its arguments but the leading tensors. Only the first launch has the JIT look them over."""
-
-    def __init__(self, kernel: Any, grid: tuple[int, int, int], *rest: object, **options: object) -> None:
-        self._kernel, self._grid, self._rest, self._options = kernel, grid, rest, options
-        self._compiled: Callable[..., None] | None = None
-
-    def run(self, *tensors: Any) -> None:
-        if self._compiled is not None:
-            self._compiled(*tensors, *self._rest, stream=torch._C._cuda_getCurrentRawStream(tensors[0].get_device()))
-        elif isinstance(
-            compiled := self._kernel[self._grid](*tensors, *self._rest, **self._options), triton.compiler.CompiledKernel
-        ):
-            self._compiled = compiled[self._grid]
-
-
 def count_splits(planes: int, tiles: int, sms: int) -> int:
     """For this many heads of keys in all, each of this many tiles. The blocks stay within whole waves."""
     resident = TUNING.blocks_per_sm * sms
@@ -120,12 +104,7 @@ def count_splits(planes: int, tiles: int, sms: int) -> int:
     return max(1, min(TUNING.most_splits, tiles, waves * resident // planes))
 
 
-def _power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @functools.cache
 def hardware(device: int) -> tuple[int, bool]:
     """Its SMs, and whether a kernel can start before the last has finished."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major >= 9
+    return torch.cuda.get_device_properties(device).multi_processor_count, can_start_early(device)

@@ -74,6 +74,12 @@ def _add(name: str, suits: Callable[[torch.Tensor], bool], *requires: str) -> No
     def accepts(x: torch.Tensor, *, reused: bool = False) -> bool:
         return (bool(reused) or not needs_reuse) and shapes.is_movable(x) and suits(x)
 
+    def prepare(x: torch.Tensor, *, reused: bool = False) -> Callable[..., torch.Tensor] | None:
+        from kernelgate.kernels._copy import launchers
+
+        return None if name == "transposed" or needs_grad(x) else launchers.prepare(x, name)
+
+    copy.preparers[name] = prepare
     asked = _asks_to_persist if needs_reuse else None
     copy.variant(name, requires=requires, accepts=accepts, packages=["cuda-bindings"], asked=asked)(variant)
 

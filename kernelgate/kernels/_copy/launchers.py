@@ -2,15 +2,16 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
 
-from kernelgate.cuda.kernel import Kernel, call
+from kernelgate.cuda.kernel import call
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import VECTOR_BYTES, need_context, on_device
+from kernelgate.kernels._launch import PLANS, VECTOR_BYTES, allocator, need_context, on_device
 
 FOLDER = Path(__file__).parent
 _ITEMS = {2: "Half", 4: "u32", VECTOR_BYTES: "uint4"}
@@ -44,13 +45,14 @@ def choose(variant: str, itemsize: int) -> Plan:
 
 def launch(x: torch.Tensor, variant: str) -> torch.Tensor:
     x = x.contiguous()
+    return prepare(x, variant)(x)
+
+
+def prepare(x: torch.Tensor, variant: str) -> Callable[..., torch.Tensor]:
+    """`launch` for contiguous tensors like this one, with the op's signature."""
     if x.data_ptr() % VECTOR_BYTES and variant != "scalar":
         variant = "shifted"
-    kernel, threads, per_block = _prepared(variant, x.itemsize, x.get_device())
-    out, size = x.new_empty(x.shape), x.nbytes
-    kept = [ctypes.c_int64(set_aside(x) // VECTOR_BYTES)] if variant == "persisting" else []
-    kernel.launch(-(-size // per_block), threads, x, out, ctypes.c_int64(size // 2), *kept)
-    return out
+    return _planned(variant, x.shape, x.dtype, x.get_device())
 
 
 def set_aside(x: torch.Tensor) -> int:
@@ -60,8 +62,20 @@ def set_aside(x: torch.Tensor) -> int:
         return int(call(driver.cuCtxGetLimit, driver.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE))
 
 
-@functools.cache
-def _prepared(variant: str, itemsize: int, device: int) -> tuple[Kernel, int, int]:
-    plan = choose(variant, itemsize)
+@functools.lru_cache(maxsize=PLANS)
+def _planned(variant: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Callable[..., torch.Tensor]:
+    plan, size, persists = choose(variant, dtype.itemsize), shape.numel() * dtype.itemsize, variant == "persisting"
     kernel = _cuda.load(FOLDER / f"{plan.kernel}.cu", f"copy_{plan.kernel}", device, **plan.defines())
-    return kernel, plan.threads, plan.threads * plan.each * plan.item_bytes
+    blocks = -(-size // (plan.threads * plan.each * plan.item_bytes))
+    run = kernel.bound(blocks, plan.threads, *"PP", ctypes.c_int64(size // 2), *["q"] * persists)
+    new = allocator(device, shape, dtype)
+
+    def copy(x: torch.Tensor, *, reused: bool = False) -> torch.Tensor:
+        out = new()
+        if persists:
+            run(x.data_ptr(), out.data_ptr(), set_aside(x) // VECTOR_BYTES)
+        else:
+            run(x.data_ptr(), out.data_ptr())
+        return out
+
+    return copy

@@ -1,9 +1,11 @@
 """Quantising to FP4 and FP6 and back: the two ops and their variants."""
 
+from collections.abc import Callable
+
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import aligned, needs_grad, traceable
+from kernelgate.kernels._launch import aligned, is_ready, needs_grad, traceable
 from kernelgate.kernels._quantize import cases, plain, torch_cast
 from kernelgate.kernels._quantize.formats import FORMATS, Quantized, allocate, cannot_dequantize, cannot_quantize
 from kernelgate.kernels._quantize.plain import nvfp4_tensor_scale
@@ -99,6 +101,20 @@ def _register(name: str, requires: list[str], widths: tuple[int, ...], hardware:
     @dequantize.variant(name, requires=requires, accepts=lambda q, dtype=torch.bfloat16: _can_unpack(q, dtype, widths))
     def unpack(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return _unpack(q.data, q.scales, q.format, q.cols, q.tensor_scale, dtype, hardware)
+
+    def prepare_pack(
+        x: torch.Tensor, format: str = "mxfp4", tensor_scale: torch.Tensor | None = None
+    ) -> Callable[..., Quantized] | None:
+        from kernelgate.kernels._quantize.packing import prepare
+
+        return prepare(x, format, hardware) if is_ready(x) else None
+
+    def prepare_unpack(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Callable[..., torch.Tensor] | None:
+        from kernelgate.kernels._quantize.unpacking import prepare
+
+        return prepare(q, dtype, hardware) if is_ready(q.data, q.scales) else None
+
+    quantize.preparers[name], dequantize.preparers[name] = prepare_pack, prepare_unpack
 
 
 _register("one_pass", ["triton.kernel"], (4, 6), hardware=False)

@@ -1,13 +1,15 @@
 """Quantising in one pass. A thread takes a run of 16 values, which makes whole words at 4 bits and at 6."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from kernelgate.kernels._launch import on_device
+from kernelgate.kernels._launch import allocator, on_device
 from kernelgate.kernels._quantize.codes import (
     EXPONENT,
     as_bits,
@@ -19,7 +21,8 @@ from kernelgate.kernels._quantize.codes import (
     quarters,
     to_quads,
 )
-from kernelgate.kernels._quantize.formats import FORMATS, Format, allocate
+from kernelgate.kernels._quantize.formats import FORMATS, Format, Quantized
+from kernelgate.kernels._triton_launch import Launch
 
 TILE, WARPS = 2048, 2  # two runs a thread: one is slower on large tensors, and four on small ones
 
@@ -142,13 +145,28 @@ def constants(format: str, hardware: bool) -> tuple[Any, ...]:
     return form.exponent_bits, form.mantissa_bits, form.block, _ptx(form) if hardware else None, TILE
 
 
+def prepare(x: torch.Tensor, format: str, hardware: bool) -> Callable[..., Quantized]:
+    """For contiguous, aligned tensors like this one, with the op's signature. A tensor scale is in all or none."""
+    form, (*rows, cols), device = FORMATS[format], x.shape, x.get_device()
+    blocks = math.prod(rows) * form.blocks(cols)
+    new_data = allocator(device, (*rows, form.blocks(cols) * form.block_bytes), torch.uint8)
+    new_scales = allocator(device, (*rows, form.blocks(cols)), torch.uint8)
+    arguments = blocks, cols if cols % form.block else None, *constants(format, hardware)
+    # Codes are summed with rubbish above them, which may overflow.
+    options = {"num_warps": WARPS, "sanitize_overflow": False}
+    run = Launch(pack_blocks, (-(-blocks * form.block // TILE), 1, 1), *arguments, **options).run
+
+    def pack(x: torch.Tensor, format: str = format, tensor_scale: torch.Tensor | None = None) -> Quantized:
+        data, scales = new_data(), new_scales()
+        with on_device(x):
+            run(x, data, scales, tensor_scale)
+        return Quantized(data, scales, format, cols, tensor_scale)
+
+    return pack
+
+
 def launch(
     x: torch.Tensor, format: str, tensor_scale: torch.Tensor | None, hardware: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    data, scales = allocate(x, format)
-    block, blocks, cols = FORMATS[format].block, scales.numel(), x.shape[-1]
-    arguments = (x, data, scales, tensor_scale, blocks, cols if cols % block else None, *constants(format, hardware))
-    with on_device(x):
-        # Codes are summed with rubbish above them, which may overflow.
-        pack_blocks[(-(-blocks * block // TILE),)](*arguments, num_warps=WARPS, sanitize_overflow=False)
-    return data, scales
+    packed = prepare(x, format, hardware)(x, format, tensor_scale)
+    return packed.data, packed.scales

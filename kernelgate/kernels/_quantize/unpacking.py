@@ -1,15 +1,17 @@
 """Dequantising in one pass. A thread takes a run of values that makes 16 bytes, so that stores cover whole lines."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from kernelgate.kernels._launch import on_device
+from kernelgate.kernels._launch import allocator, on_device
 from kernelgate.kernels._quantize.codes import from_quads, in_rows, scale_value
-from kernelgate.kernels._quantize.formats import FORMATS, Format
+from kernelgate.kernels._quantize.formats import FORMATS, Format, Quantized
+from kernelgate.kernels._triton_launch import Launch
 
 TILE, WARPS = 2048, 4
 
@@ -82,6 +84,22 @@ def constants(format: str, hardware: bool) -> tuple[Any, ...]:
     return form.exponent_bits, form.mantissa_bits, form.block, _ptx(form) if hardware else None, TILE
 
 
+def prepare(q: Quantized, dtype: torch.dtype, hardware: bool) -> Callable[..., torch.Tensor]:
+    """For contiguous tensors like these, whose data are aligned, with the op's signature."""
+    block, blocks = FORMATS[q.format].block, q.scales.numel()
+    new = allocator(q.data.get_device(), (*q.data.shape[:-1], q.cols), dtype)
+    arguments = blocks, q.cols if q.cols % block else None, *constants(q.format, hardware)
+    run = Launch(unpack_blocks, (-(-blocks * block // TILE), 1, 1), *arguments, num_warps=WARPS).run
+
+    def unpack(q: Quantized, dtype: torch.dtype = dtype) -> torch.Tensor:
+        out = new()
+        with on_device(out):
+            run(out, q.data, q.scales, q.tensor_scale)
+        return out
+
+    return unpack
+
+
 def launch(
     data: torch.Tensor,
     scales: torch.Tensor,
@@ -91,9 +109,5 @@ def launch(
     dtype: torch.dtype,
     hardware: bool,
 ) -> torch.Tensor:
-    out = data.new_empty((*data.shape[:-1], cols), dtype=dtype)
-    block, blocks = FORMATS[format].block, scales.numel()
-    arguments = (out, data, scales, tensor_scale, blocks, cols if cols % block else None, *constants(format, hardware))
-    with on_device(data):
-        unpack_blocks[(-(-blocks * block // TILE),)](*arguments, num_warps=WARPS)
-    return out
+    q = Quantized(data, scales, format, cols, tensor_scale)
+    return prepare(q, dtype, hardware)(q)

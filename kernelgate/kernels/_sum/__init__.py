@@ -1,9 +1,11 @@
 """Sum: the op and its variants."""
 
+from collections.abc import Callable
+
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import holds_gpu_floats, needs_grad, traceable
+from kernelgate.kernels._launch import holds_gpu_floats, is_ready, needs_grad, traceable
 from kernelgate.kernels._sum import cases, shapes
 from kernelgate.kernels._sum.shapes import FEW_LONG, MANY_LONG, MEDIUM, NARROW, SHORT, WHOLE, Dim
 
@@ -43,6 +45,13 @@ def _add_variant(name: str, kinds: tuple[str, ...], requires: list[str]) -> None
     @reduce_sum.variant(name, requires=requires, accepts=accepts, packages=["cuda-bindings"])
     def variant(x: torch.Tensor, dim: Dim = None) -> torch.Tensor:
         return _sum(x, dim is None, name)
+
+    def prepare(x: torch.Tensor, dim: Dim = None) -> Callable[..., torch.Tensor] | None:
+        from kernelgate.kernels._sum.launch import planned
+
+        return planned(name, x.shape, dim is None, x.dtype, x.get_device()) if is_ready(x) else None
+
+    reduce_sum.preparers[name] = prepare
 
 
 _TILES = ["groups.tile_reduce", "warp.shuffle"]

@@ -1,52 +1,48 @@
 """Launching plain.cu and groups.cu."""
 
-import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from kernelgate.cuda.kernel import Arguments, Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import aligned
-from kernelgate.kernels._sum import plans, shapes
+from kernelgate.kernels._launch import PLANS, aligned, allocator
+from kernelgate.kernels._sum import plans
 
 PLAIN, GROUPS = Path(__file__).with_name("plain.cu"), Path(__file__).with_name("groups.cu")
-
-
-class _Job(ctypes.Structure):
-    """As in share.cuh."""
-
-    _fields_ = (
-        *((name, ctypes.c_uint64) for name in ("x", "out", "partials", "rows", "cols")),
-        ("pieces", ctypes.c_uint32),
-    )
+_JOB = "3P2QI"  # as in share.cuh
 
 
 def defines(dtype: torch.dtype) -> dict[str, object]:
     return {"ELEMENT": _cuda.ELEMENTS[dtype], **plans.DEFINES}
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepare(
-    variant: str, rows: int, cols: int, dtype: torch.dtype, device: int
-) -> tuple[plans.Plan, Kernel, Kernel | None]:
+@functools.lru_cache(maxsize=PLANS)
+def planned(variant: str, shape: torch.Size, whole: bool, dtype: torch.dtype, device: int) -> Callable[..., Tensor]:
+    """`launch` for one shape, with the op's signature."""
+    rows, cols = (1, shape.numel()) if whole else (shape[:-1].numel(), shape[-1])
     source, row_bytes = PLAIN if variant in ("plain", "staged") else GROUPS, cols * dtype.itemsize
     name = plans.kernel_name(variant, rows, row_bytes)
     kernel = _cuda.load(source, f"sum_{name}", device, **defines(dtype))
     plan = plans.plan(name, rows, row_bytes, kernel.blocks_at_once(plans.THREADS))
-    finish = _cuda.load(source, f"finish_{name}", device, **defines(dtype)) if plan.finish else None
-    return plan, kernel, finish
+    launches = [kernel.bound(plan.blocks, plan.threads, _JOB, cluster=plan.cluster, cooperative=plan.cooperative)]
+    if plan.finish:
+        launches.append(_cuda.load(source, f"finish_{name}", device, **defines(dtype)).bound(rows, plan.threads, _JOB))
+    new_out, pieces = allocator(device, () if whole else shape[:-1], dtype), plan.pieces
+    new_partials = None if pieces == 1 or plan.cluster else allocator(device, (plan.blocks,), torch.float32)
+
+    def add_up(x: Tensor, dim: object = None) -> Tensor:
+        out = new_out()
+        partials = new_partials() if new_partials else out
+        for run in launches:
+            run(x.data_ptr(), out.data_ptr(), partials.data_ptr(), rows, cols, pieces)
+        return out
+
+    return add_up
 
 
-def launch(x: torch.Tensor, whole: bool, variant: str) -> torch.Tensor:
+def launch(x: Tensor, whole: bool, variant: str) -> Tensor:
     x = aligned(x.contiguous()) if variant == "staged" else x.contiguous()
-    rows, cols = shapes.rows_and_cols(x, whole)
-    plan, kernel, finish = _prepare(variant, rows, cols, x.dtype, x.get_device())
-    out = x.new_empty(() if whole else x.shape[:-1])
-    partials = out if plan.pieces == 1 or plan.cluster else x.new_empty(plan.blocks, dtype=torch.float32)
-    job = Arguments(_Job(x.data_ptr(), out.data_ptr(), partials.data_ptr(), rows, cols, plan.pieces))
-    kernel.launch(plan.blocks, plan.threads, job, cluster=plan.cluster, cooperative=plan.cooperative)
-    if finish:
-        finish.launch(rows, plan.threads, job)
-    return out
+    return planned(variant, x.shape, whole, x.dtype, x.get_device())(x)

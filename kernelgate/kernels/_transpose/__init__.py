@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import kernelgate
-from kernelgate.kernels._launch import needs_grad, traceable
+from kernelgate.kernels._launch import is_ready, needs_grad, traceable
 from kernelgate.kernels._transpose import cases, shapes
 
 
@@ -59,6 +59,12 @@ def _add(name: str, suits: Callable[[torch.Tensor], bool], *requires: str, gradi
     def accepts(x: torch.Tensor) -> bool:
         return shapes.are_matrices(x) and (gradients or not needs_grad(x)) and suits(x)
 
+    def prepare(x: torch.Tensor) -> Callable[..., torch.Tensor] | None:
+        from kernelgate.kernels._transpose.launchers import planned
+
+        return planned(name, x.shape, x.dtype, x.get_device()) if is_ready(x) else None
+
+    transpose.preparers[name] = prepare
     transpose.variant(name, requires=requires, accepts=accepts, packages=["cuda-bindings"])(variant)
 
 

@@ -2,15 +2,15 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kernelgate.cuda import tensor_map
-from kernelgate.cuda.kernel import Kernel
 from kernelgate.kernels import _cuda
-from kernelgate.kernels._launch import VECTOR_BYTES, need_context, on_device
+from kernelgate.kernels._launch import PLANS, VECTOR_BYTES, allocator, need_context, on_device
 from kernelgate.kernels._transpose import plans
 from kernelgate.kernels._transpose.shapes import SIDE_BYTES
 
@@ -25,22 +25,31 @@ def launch(x: torch.Tensor, variant: str) -> torch.Tensor:
     x = x.contiguous()
     if x.data_ptr() % VECTOR_BYTES and variant not in _ANY_ADDRESS:
         variant = "scalar"  # the one that needs no feature
-    kernel, plan, arguments, turned = _prepared(variant, x.shape, x.itemsize, x.get_device())
-    out = x.new_empty(turned)
-    ends = _maps(x, out, plan.defines["SWIZZLE"]) if plan.kernel == "tma" else (x, out)
-    kernel.launch(plan.blocks, plan.threads, *ends, *arguments, shared=plan.shared)
-    return out
+    return planned(variant, x.shape, x.dtype, x.get_device())(x)
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepared(
-    variant: str, shape: torch.Size, itemsize: int, device: int
-) -> tuple[Kernel, plans.Plan, list[Any], tuple[int, ...]]:
+@functools.lru_cache(maxsize=PLANS)
+def planned(variant: str, shape: torch.Size, dtype: torch.dtype, device: int) -> Callable[..., torch.Tensor]:
+    """`launch` for contiguous tensors of one shape, which are aligned if the variant needs that."""
     *batch, rows, cols = shape
-    plan = plans.plan(variant, shape[:-2].numel(), rows, cols, itemsize)
+    plan = plans.plan(variant, shape[:-2].numel(), rows, cols, dtype.itemsize)
     kernel = _cuda.load(FOLDER / f"{plan.kernel}.cu", f"transpose_{plan.kernel}", device, **plan.defines)
     arguments = [(ctypes.c_char * len(packed)).from_buffer_copy(packed) for packed in plan.arguments]
-    return kernel, plan, arguments, (*batch, cols, rows)
+    run = (
+        None if plan.kernel == "tma" else kernel.bound(plan.blocks, plan.threads, *"PP", *arguments, shared=plan.shared)
+    )
+    new = allocator(device, (*batch, cols, rows), dtype)
+
+    def turn(x: torch.Tensor) -> torch.Tensor:
+        out = new()
+        if run:
+            run(x.data_ptr(), out.data_ptr())
+        else:
+            maps = _maps(x, out, plan.defines["SWIZZLE"])
+            kernel.launch(plan.blocks, plan.threads, *maps, *arguments, shared=plan.shared)
+        return out
+
+    return turn
 
 
 def _maps(x: torch.Tensor, out: torch.Tensor, swizzle: int) -> tuple[Any, Any]:
