@@ -22,8 +22,8 @@ from kernelgate.kernels import _cuda, _layers, _norm, _rope
 from kernelgate.kernels._activation import fused as gated
 from kernelgate.kernels._launch import FLOATS, is_plain
 
-ASM = re.compile(r'asm\("(?:\{[^"]*?; (?=cvt))?([\w.]+) [^"]*"\s*:([^;]*)\);')
-OPERAND = re.compile(r'"[=+]?[rf]"')
+ASM = re.compile(r'asm(?: volatile)?\("(?:\{[^"]*?; (?=cvt))?([\w.]+) [^"]*"\s*:+([^;]*)\);')
+OPERAND = re.compile(r'"[=+]?[rfl]"')
 FAULTS = {1: "an argument has the wrong size", 2: "the grid is invalid", 3: "threads part ways"}
 FLAGS = "-std=c++17 -shared -fPIC -w -fno-gnu-unique -ffp-contract=off -U_FORTIFY_SOURCE"
 FLAGS += " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"

@@ -46,10 +46,23 @@ static void cvt_f32_f16(float& low, float& high, unsigned word) {
   low = __builtin_bit_cast(_Float16, (unsigned short)word);
   high = __builtin_bit_cast(_Float16, (unsigned short)(word >> 16));
 }
+static void fma_rn_bf16x2(unsigned& to, unsigned factor, unsigned added) {
+  const auto half = [&](int shift) {
+    const auto value = [&](unsigned word) { return __uint_as_float(word >> shift << 16); };
+    return fmaf(value(to), value(factor), value(added));
+  };
+  cvt_rn_bf16x2_f32(to, half(16), half(0));
+}
+static void mul_rn_f16x2(unsigned& to, unsigned factor) {
+  float a[2], b[2];
+  cvt_f32_f16(a[0], a[1], to), cvt_f32_f16(b[0], b[1], factor);
+  cvt_rn_f16x2_f32(to, a[1] * b[1], a[0] * b[0]);
+}
 static void ex2_approx_ftz_f32(float& to, float exponent) { to = exponent < -126 ? 0 : exp2f(exponent); }
 static void rcp_approx_f32(float& to, float value) { to = 1 / value; }
 static void rcp_approx_ftz_f32(float& to, float value) { to = fabsf(value) > 0x1p126f ? 0 : 1 / value; }
 static void xor_b32(unsigned& to, unsigned other) { to ^= other; }
+static void prefetch_global_L2(const void* address) { *(volatile char*)address; }
 void max_bf16x2(unsigned&, unsigned);
 void max_f16x2(unsigned&, unsigned);
 

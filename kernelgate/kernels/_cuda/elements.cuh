@@ -12,6 +12,9 @@ struct Fp32 {
   static __device__ unsigned larger(unsigned a, unsigned b) {
     return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
   }
+  static __device__ unsigned product(unsigned a, unsigned b) {
+    return __float_as_uint(__uint_as_float(a) * __uint_as_float(b));
+  }
 };
 
 struct Bf16 {
@@ -29,6 +32,11 @@ struct Bf16 {
   }
   static __device__ unsigned larger(unsigned a, unsigned b) {
     asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static __device__ unsigned product(unsigned a, unsigned b) {
+    // It adds -0, since a plain product needs sm_90.
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
     return a;
   }
 };
@@ -49,6 +57,10 @@ struct Fp16 {
   }
   static __device__ unsigned larger(unsigned a, unsigned b) {
     asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static __device__ unsigned product(unsigned a, unsigned b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 };

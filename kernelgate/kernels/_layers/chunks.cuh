@@ -79,8 +79,7 @@ __device__ inline Chunk<Type> load(const Chunk<Type>* from) {
 }
 
 template <class Type>
-__device__ inline void store(Chunk<Type>* to, const Floats& floats) {
-  const Chunk<Type> chunk = Chunk<Type>::of(floats);
+__device__ inline void store(Chunk<Type>* to, const Chunk<Type>& chunk) {
   const u32* from = chunk.words;
   static_assert(Chunk<Type>::WORDS <= 4, "an output's chunk is at most a vector");
   if constexpr (Chunk<Type>::WORDS == 2) {
@@ -88,6 +87,11 @@ __device__ inline void store(Chunk<Type>* to, const Floats& floats) {
   } else {
     *reinterpret_cast<uint4*>(to) = uint4{from[0], from[1], from[2], from[3]};
   }
+}
+
+template <class Type>
+__device__ inline void store(Chunk<Type>* to, const Floats& floats) {
+  store(to, Chunk<Type>::of(floats));
 }
 
 // As a baseline rounds what it keeps in a tensor between two operations.

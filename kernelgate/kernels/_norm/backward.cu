@@ -35,6 +35,18 @@ struct Share {
   }
 };
 
+// Brings a later row to L2, which takes no registers. A line has 128 bytes, so one thread in eight asks.
+__device__ inline void prefetch(const Call& call, const Shape& shape, u32 row, u32 lane) {
+  if (row >= shape.rows.count || lane % 8) return;
+  const Index at = shape.rows.grid.at(row);
+#pragma unroll
+  for (u32 c = 0, column = lane; c < CHUNKS; ++c, column += shape.rows.lanes.value) {
+    if (column >= shape.rows.chunks) break;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(call.x + shape.x.to(at) + column));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(call.dy + shape.dy.to(at) + column));
+  }
+}
+
 // The same chunk, given a zero that the compiler can't see through. It then unpacks the chunk again instead of
 // keeping its floats, which would spill wherever registers are short.
 template <class Type>
@@ -73,6 +85,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) rms_norm_backward(const Call c
       if (RESIDUAL && column < end) d_total[c] = load(call.d_total + shape.d_total.to(at) + column);
     }
     if (AHEAD) next = Share(call, shape, row + step, lane);
+    if (AHEAD && !RESIDUAL) prefetch(call, shape, row + 2 * step, lane);
 
     float sums[2] = {};
 #pragma unroll

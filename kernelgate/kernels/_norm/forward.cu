@@ -15,7 +15,25 @@ struct Shape {
   Strides out, x, residual;
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) rms_norm_forward(const Call call, const Shape shape) {
+// The fewest that spill nothing. With the few more that ptxas would take, an SM has too few rows in flight.
+constexpr int REGISTERS = CHUNKS > 2 || sizeof(Chunk<WEIGHT>) > 16 ? 128 : RESIDUAL ? 48 : 40;
+
+template <class Weight>
+__device__ inline Floats product(const Chunk<ELEMENT>& normed, const Chunk<Weight>& factor) {
+  Floats y = normed.floats();
+#pragma unroll
+  for (int i = 0; i < CHUNK; ++i) y[i] *= factor.floats()[i];
+  return y;
+}
+
+// Factors of one type needn't be unpacked.
+__device__ inline Chunk<ELEMENT> product(Chunk<ELEMENT> normed, const Chunk<ELEMENT>& factor) {
+#pragma unroll
+  for (int i = 0; i < Chunk<ELEMENT>::WORDS; ++i) normed.words[i] = ELEMENT::product(normed.words[i], factor.words[i]);
+  return normed;
+}
+
+extern "C" __global__ void __maxnreg__(REGISTERS) rms_norm_forward(const Call call, const Shape shape) {
   __shared__ float shared[1][MOST_WARPS];
   const Rows& rows = shape.rows;
   u32 group = threadIdx.x;
@@ -55,12 +73,17 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) rms_norm_forward(cons
 
 #pragma unroll
   for (u32 c = 0, column = lane; c < CHUNKS; ++c, column += lanes) {
-    Floats y = x[c].floats(), factor = factor_of(weight[c], call.offset);
+    Floats y = x[c].floats();
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) y[i] *= scale;
-    if (CAST_FIRST) y = rounded<ELEMENT>(y), factor = rounded<WEIGHT>(factor);
+#if CAST_FIRST && WEIGHTED
+    if (call.offset) weight[c] = Chunk<WEIGHT>::of(factor_of(weight[c], call.offset));
+    if (column < end) store(call.y + out_at + column, product(Chunk<ELEMENT>::of(y), weight[c]));
+#else
+    const Floats factor = factor_of(weight[c], call.offset);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) y[i] *= factor[i];
     if (column < end) store(call.y + out_at + column, y);
+#endif
   }
 }
