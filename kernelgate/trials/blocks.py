@@ -25,15 +25,17 @@ def measure(time_each: Callable[[str], Sequence[float]], count: int, rng: random
     ]
 
 
-def measure_until_plain(
-    time_each: Callable[[str], Sequence[float]], count: int, rng: random.Random, fewest: int = FEWEST_BLOCKS
-) -> list[Block]:
-    """As `measure`, but the fewest blocks do if one side is far ahead in every one of them."""
-    found = measure(time_each, min(count, fewest), rng)
-    gains = ratios(found)
-    if count <= len(found) or min(gains) > PLAIN or max(gains) < 1 / PLAIN:
+def measure_until_plain(time_each: Callable[[str], Sequence[float]], count: int, rng: random.Random) -> list[Block]:
+    """As `measure`, but the fewest blocks do if the answer is plain, or if B is behind in every one of them."""
+    found = measure(time_each, min(count, FEWEST_BLOCKS), rng)
+    if count <= len(found) or is_plain(found) or max(ratios(found)) < 1:
         return found
     return found + measure(time_each, count - len(found), rng)
+
+
+def is_plain(found: Sequence[Block]) -> bool:
+    """Whether one side is far ahead in every block."""
+    return min(gains := ratios(found)) > PLAIN or max(gains) < 1 / PLAIN
 
 
 def is_behind(found: Sequence[Block]) -> bool:

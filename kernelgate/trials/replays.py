@@ -47,7 +47,7 @@ def compare(
     monitor: Monitor | None,
 ) -> dict[str, Any]:
     """As `timing.compare`. `calls` are two draws of one case if the challenger is the op itself, and otherwise one."""
-    copies, count = plan(_bytes(calls[0]), torch.cuda.get_device_properties(device).L2_cache_size, bool(op.written))
+    copies, count = plan_for(op, calls[0], device)
     operands = [calls[0].copy() for _ in range(copies)]
     restorers = [one for call in operands if (one := timing.restorer(op, call))]
 
@@ -72,6 +72,10 @@ def compare(
             _check_replays(op, challenger, calls[0].copy(), calls[1], graphs)
         b = graph_of(challenger)
         return timing.compare_replays(a, b, count, device, monitor, restore if restorers else None)
+
+
+def plan_for(op: Op[..., Any], call: Call, device: torch.device) -> tuple[int, int]:
+    return plan(_bytes(call), torch.cuda.get_device_properties(device).L2_cache_size, bool(op.written))
 
 
 def plan(size: int, cache: int, writes: bool) -> tuple[int, int]:

@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import gc
+import itertools
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
@@ -22,12 +23,17 @@ Sides = dict[str, Callable[[], object]]
 Restore = Callable[[], None] | None  # puts back what a call wrote to its inputs
 
 _BUDGET = 2.0  # seconds of samples, beyond which a slow op gets fewer blocks
-_REPLAY_BUDGET = 0.1  # the same for graphs, whose every sample holds several calls
+_RUN_BUDGET = 0.1  # the same where every sample holds several calls
+_SHORT = 1e-4  # seconds: one launch after a flush misjudges a call that takes less
 _WINDOW, _WARM_AT_LEAST, _WARM_AT_MOST = 0.025, 0.1, 2.0  # seconds
-_STAYS_WARM, _WARM_WINDOW = 0.5, 0.01  # seconds: a GPU that was timed this lately hasn't lowered its clocks
+_STAYS_WARM, _WARM_WINDOW = 0.5, 0.004  # seconds: a GPU that was timed this lately hasn't lowered its clocks
+_DRIFT, _WARM_DRIFT = 0.02, 0.1  # from one window to the next; in a short one, most of it is the host's noise
 _FEWEST_EAGER_BLOCKS = 4  # they give a median, and no interval
+_FAR_AHEAD = 1.5  # with the launch cost, in each of half as many
 _LAUNCHES_PER_READING = 32
+_RUN_SECONDS, _FEWEST_IN_A_RUN, _MOST_IN_A_RUN = 1.5e-4, 4, 8
 _HEAD_START = 60_000  # the GPU's cycles, of about the time in which the host queues one replay
+_CYCLES_PER_SECOND = 2e9  # a GPU with a slower clock only gives the host more of a start
 
 _busy_until: dict[torch.device, float] = {}
 
@@ -38,8 +44,12 @@ def compare(
     device: torch.device,
     monitor: Monitor | None,
     restore: Restore = None,
+    copies: int = 1,
 ) -> dict[str, Any]:
-    """Raw samples: `blocks` of device time, and `eager_blocks` of wall time with the launch cost in it."""
+    """Raw samples: `blocks` of device time, and `eager_blocks` of wall time with the launch cost in it.
+
+    If the sides take several `copies` of their operands in turn, which exceed L2, short calls are timed in runs.
+    """
     sides, rng = {"A": a, "B": b}, random.Random()
     if device.type == "cuda":
         _forget_persisting_lines(device)
@@ -47,7 +57,7 @@ def compare(
     gc.disable()
     try:
         seconds, steady = _warm_up(sides, device)
-        count = max(blocks.FEWEST_BLOCKS, min(blocks.BLOCKS, int(_BUDGET / (4 * seconds))))
+        count = _blocks_within(_BUDGET, seconds)
         if device.type != "cuda":
             calls = 1 if restore else math.ceil(5e-4 / seconds)
             wall = functools.partial(_wall_times, sides, device, calls, restore=restore)
@@ -56,12 +66,16 @@ def compare(
         if not steady:
             raise Unanswerable("the GPU's pace didn't settle")
         clocks: list[dict[str, Any]] = []
-        flushes = _flushes(sides, device)
-        on_gpu = functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore, flushes=flushes)
+        if copies > 1 and seconds < _SHORT:
+            calls = max(_FEWEST_IN_A_RUN, min(_MOST_IN_A_RUN, math.ceil(_RUN_SECONDS / seconds)))
+            on_gpu = functools.partial(_run_times, sides, calls, device, monitor, clocks)
+            count = _blocks_within(_RUN_BUDGET, calls * seconds)
+        else:
+            flushes = _flushes(sides, device)
+            on_gpu = functools.partial(_gpu_times, sides, device, monitor, clocks, restore=restore, flushes=flushes)
         found = blocks.measure_until_plain(on_gpu, count, rng)
         wall = functools.partial(_wall_times, sides, device, _calls_in_a_row(seconds), restore=restore)
-        most = _FEWEST_EAGER_BLOCKS if blocks.is_behind(found) else blocks.FEWEST_BLOCKS  # it has lost already
-        eager = blocks.measure_until_plain(wall, most, rng, _FEWEST_EAGER_BLOCKS)
+        eager = _eager_blocks(wall, rng, has_lost=blocks.is_behind(found))
         _busy_until[device] = time.perf_counter()
     finally:
         gc.enable()
@@ -99,8 +113,7 @@ def compare_replays(
         synchronize(device)
         return [1e3 * start.elapsed_time(end) / calls for start, end in events]
 
-    count = max(blocks.FEWEST_BLOCKS, min(blocks.BLOCKS, int(_REPLAY_BUDGET / (4 * seconds))))
-    found = blocks.measure_until_plain(time_each, count, random.Random())
+    found = blocks.measure_until_plain(time_each, _blocks_within(_RUN_BUDGET, seconds), random.Random())
     _busy_until[device] = time.perf_counter()
     _require_steady(clocks)
     return {"blocks": found, "eager_blocks": found, "steady": steady, "clocks": clocks}
@@ -147,6 +160,20 @@ def workload(
     return forward_and_backward
 
 
+def in_turn(
+    op: Op[..., Any], functions: Sequence[Callable[..., Any]], calls: Sequence[Call]
+) -> list[Callable[[], object]]:
+    """A `workload` for each function. Whichever runs takes the next copy of the call, so none finds the last in L2."""
+    turns = itertools.cycle(range(len(calls)))
+
+    def side(function: Callable[..., Any]) -> Callable[[], object]:
+        weights: list[torch.Tensor] = []
+        works = [workload(op, function, call, weights) for call in calls]
+        return works[0] if len(works) == 1 else lambda: works[next(turns)]()
+
+    return list(map(side, functions))
+
+
 def restorer(op: Op[..., Any], call: Call) -> Restore:
     """Or an op that works in place would be timed on its own output: sorted already, or decayed to denormals."""
     saved = [(t.detach(), t.clone()) for t in call.mutable(op) if not t.requires_grad]
@@ -156,6 +183,19 @@ def restorer(op: Op[..., Any], call: Call) -> Restore:
             tensor.copy_(content)
 
     return restore if saved else None
+
+
+def _eager_blocks(wall: Callable[[str], list[float]], rng: random.Random, *, has_lost: bool) -> list[blocks.Block]:
+    """The further the launch cost is from deciding anything, the fewer."""
+    found = blocks.measure(wall, _FEWEST_EAGER_BLOCKS // 2, rng)
+    if has_lost or min(blocks.ratios(found)) > _FAR_AHEAD:
+        return found
+    found += blocks.measure(wall, _FEWEST_EAGER_BLOCKS - len(found), rng)
+    return found if blocks.is_plain(found) else found + blocks.measure(wall, blocks.FEWEST_BLOCKS - len(found), rng)
+
+
+def _blocks_within(budget: float, seconds: float) -> int:
+    return max(blocks.FEWEST_BLOCKS, min(blocks.BLOCKS, int(budget / (4 * seconds))))
 
 
 def _calls_in_a_row(seconds: float) -> int:
@@ -169,11 +209,12 @@ def _warm_up(sides: Sides, device: torch.device) -> tuple[float, bool]:
     pace = max(sum(_wall_times(sides, device, 1, "AB")) / 2e6, 1e-7)
     start = time.perf_counter()
     is_warm = start - _busy_until.get(device, -math.inf) < _STAYS_WARM
-    windows, window, at_least = 0, *((_WARM_WINDOW, _WARM_WINDOW) if is_warm else (_WINDOW, _WARM_AT_LEAST))
+    window, at_least, drift = (_WARM_WINDOW, 0, _WARM_DRIFT) if is_warm else (_WINDOW, _WARM_AT_LEAST, _DRIFT)
+    windows = 0
     while True:
         previous, windows = pace, windows + 1
         pace = sum(_wall_times(sides, device, math.ceil(window / 2 / pace), "AB")) / 2e6
-        elapsed, steady = time.perf_counter() - start, abs(pace / previous - 1) < 0.02
+        elapsed, steady = time.perf_counter() - start, abs(pace / previous - 1) < drift
         if (elapsed > _WARM_AT_MOST and windows >= 3) or (steady and elapsed > at_least and windows >= 2):
             return pace, steady
 
@@ -218,6 +259,24 @@ def _gpu_times(
             clocks.append(monitor.read())
     synchronize(device)
     return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _run_times(
+    sides: Sides, calls: int, device: torch.device, monitor: Monitor | None, clocks: list[dict[str, Any]], order: str
+) -> list[float]:
+    """So many calls between two events. The GPU waits until the host has queued them, so no launch cost is in it."""
+    waits = {side: 1.5 * calls * _host_seconds(function) + 3e-5 for side, function in sides.items()}
+    events, stream = _events(order), torch.cuda.current_stream(device)
+    for side, (start, end) in zip(order, events, strict=True):
+        torch.cuda._sleep(int(waits[side] * _CYCLES_PER_SECOND))
+        start.record(stream)
+        for _ in range(calls):
+            sides[side]()
+        end.record(stream)
+    if monitor:
+        clocks.append(monitor.read())
+    synchronize(device)
+    return [1e3 * start.elapsed_time(end) / calls for start, end in events]
 
 
 def _flushes(sides: Sides, device: torch.device) -> int:

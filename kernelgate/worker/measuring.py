@@ -51,7 +51,7 @@ def time(context: Context, task: TimeTask) -> Answer:
     """Time a variant against its rival. With `public`, call the op itself, which must choose that variant."""
     import torch
 
-    from kernelgate.trials import timing
+    from kernelgate.trials import replays, timing
     from kernelgate.trials.calls import Call
 
     context.require_idle_gpu()
@@ -66,11 +66,13 @@ def time(context: Context, task: TimeTask) -> Answer:
     counts = (("flops", op.spec.flops), ("bytes", op.spec.bytes))
     work = {} if isinstance(case, str) else {name: count(**case) for name, count in counts if count}
     restore = timing.restorer(op, call)
+    copies = replays.plan_for(op, call, device)[0] if context.gpu and not op.written else 1
+    calls = [call, *(call.copy() for _ in range(copies - 1))]
     with context.blame():
         rival = op.prepared(task["rival"], call.args, call.kwargs)
         challenger = op if task["public"] else op.prepared(task["variant"], call.args, call.kwargs)
-        a, b = (timing.workload(op, function, call) for function in (rival, challenger))
-        return {"details": timing.compare(a, b, device, context.monitor, restore) | work}
+        a, b = timing.in_turn(op, (rival, challenger), calls)
+        return {"details": timing.compare(a, b, device, context.monitor, restore, copies) | work}
 
 
 def _time_captured(context: Context, task: TimeTask, calls: "list[Call]") -> Answer:

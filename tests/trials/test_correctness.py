@@ -268,6 +268,15 @@ def test_an_op_that_works_in_place_is_timed_on_its_inputs_and_not_on_its_own_out
     assert all(fresh[-4 * len(found["blocks"]) :])
 
 
+def test_neither_side_takes_the_operands_that_the_other_has_just_had():
+    op, taken = kernelgate.op(cases=[{}], inputs=matrix)(lambda x: x), []
+    calls = [Call.make(op, {}, torch.device("cpu")) for _ in range(3)]
+    a, b = timing.in_turn(op, [lambda x: taken.append(x.data_ptr())] * 2, calls)
+    for side in (a, b, b, a, a, b):
+        side()
+    assert len(set(taken)) == 3 and taken[:3] == taken[3:]
+
+
 def test_the_evidence_says_whether_a_variant_calls_torch_compile():
     assert check(torch.compile(lambda x: x * x, backend="eager"))["details"]["torch_compile"]
     assert not check(lambda x: x * x)["details"]["torch_compile"]

@@ -34,8 +34,8 @@ def test_heavy_noise_and_few_blocks_promote_no_equal_pair():
     assert promotions(drifting(0.3), 1.0, 2000, FEWEST_BLOCKS) == 0
 
 
-@pytest.mark.parametrize(("ratio", "count"), [(1.0, 40), (1.19, 40), (0.84, 40), (1.21, 12), (0.5, 12)])
-def test_only_a_plain_difference_ends_a_timing_early(ratio, count):
+@pytest.mark.parametrize(("ratio", "count"), [(1.0, 40), (1.19, 40), (0.99, 12), (1.21, 12), (0.5, 12)])
+def test_only_a_plain_gain_or_a_loss_in_every_block_ends_a_timing_early(ratio, count):
     def time_each(order):
         return [100 * ratio if side == "A" else 100 for side in order]
 
