@@ -14,6 +14,9 @@ _FLOORS = {torch.float64: 1e-10, torch.complex128: 1e-10, torch.float32: 2e-5, t
 SLACK = 4
 # Elements compared at a time, so that a large output needs no more memory. A CPU is fastest within its cache.
 _CHUNK, _CPU_CHUNK = 2**24, 2**16
+_LEAST_ORDINARY = 1e-8  # a root mean square, beside which an error whose square vanishes is nothing
+
+Chunks = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Mismatch(Exception):
@@ -62,12 +65,11 @@ def require_close(what: str, got: Any, baseline: Any, reference: Any, tolerance:
             raise Mismatch(f"{what} differs from the reference in {differing} of {got.numel()} elements")
         return 0.0
     found = errors(got, reference)
-    if tolerance is not None:
-        limits = tolerance, math.inf
-    else:
-        usual, least = errors(baseline, reference), floor(got.dtype)
-        limits = max(least, SLACK * usual.worst), max(least / 2, SLACK * usual.overall)
-    require_within(what, found, got.numel(), *limits)
+    worst, overall = (floor(got.dtype), floor(got.dtype) / 2) if tolerance is None else (tolerance, math.inf)
+    if tolerance is None and (found.worst > worst or found.overall > overall):
+        usual = errors(baseline, reference)
+        worst, overall = max(worst, SLACK * usual.worst), max(overall, SLACK * usual.overall)
+    require_within(what, found, got.numel(), worst, overall)
     return found.worst
 
 
@@ -84,8 +86,34 @@ def errors(values: torch.Tensor, reference: torch.Tensor, least_typical: float =
     """What overflows the type of `values` is rightly infinite."""
     if values.numel() == 0:
         return Errors(0.0, 0.0, 0.0, 0)
-    dtype, wide, root = values.dtype, wider(values.dtype), math.sqrt(values.numel())
-    chunks = list(_chunks(values.detach(), reference.detach()))
+    chunks, root = list(_chunks(values.detach(), reference.detach())), math.sqrt(values.numel())
+    return _if_ordinary(chunks, root, least_typical) or _in_any_case(chunks, root, least_typical)
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    return value.detach() if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=torch.float64)
+
+
+def _if_ordinary(chunks: Chunks, root: float, least_typical: float) -> Errors | None:
+    """In a fifth of the passes over memory. None unless all is finite, and no square can overflow or vanish."""
+    dtype, norm = chunks[0][0].dtype, torch.linalg.vector_norm
+    if dtype.is_complex or dtype.itemsize == 1:
+        return None
+    wide, limits = wider(dtype), torch.finfo(dtype)
+    size = norm(torch.stack([norm(right.to(wide)) for _, right in chunks])) / root
+    typical, parts = size.clamp_min(min(max(limits.tiny, least_typical), torch.finfo(wide).max)), []
+    for mine, right in chunks:
+        sizes = (right := right.to(wide)).abs()
+        error, top = mine - right, sizes.max()
+        parts.append(torch.stack([norm(error), norm(error.div_(sizes.add_(typical)), math.inf), top]))
+    norms, worsts, tops = torch.stack(parts).unbind(1)
+    found = torch.stack([worsts.max(), norm(norms) / root / typical, typical, size, tops.max()]).tolist()
+    is_ordinary = all(map(math.isfinite, found)) and found[3] > _LEAST_ORDINARY and found[4] <= limits.max
+    return Errors(found[0], found[1], found[2], 0) if is_ordinary else None
+
+
+def _in_any_case(chunks: Chunks, root: float, least_typical: float) -> Errors:
+    wide = wider(dtype := chunks[0][0].dtype)
     sizes = [_norm(right.to(wide).where(right.to(dtype).to(wide).isfinite(), 0).abs()) for _, right in chunks]
     typical = (_norm(torch.stack(sizes)) / root).clamp_min(max(torch.finfo(dtype).tiny, least_typical))
     parts = []
@@ -99,10 +127,6 @@ def errors(values: torch.Tensor, reference: torch.Tensor, least_typical: float =
     worsts, norms, counts = torch.stack(parts).unbind(1)
     found = torch.stack([worsts.max(), _norm(norms) / root / typical, typical, counts.sum()]).tolist()
     return Errors(found[0], found[1], found[2], int(found[3]))
-
-
-def as_tensor(value: Any) -> torch.Tensor:
-    return value.detach() if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=torch.float64)
 
 
 def _chunks(a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -11,6 +11,7 @@ from kernelgate.service.core.records import (
     IN_GRAPH,
     RERUNS,
     TRIALS,
+    Check,
     Comparison,
     Evidence,
     OpInfo,
@@ -32,12 +33,13 @@ class Trials:
         self.target, self.ops = target, {op.name: op for op in ops}
         self._report = target.report
         self._unanswerable: set[tuple[str, object]] = set()  # asked once in this run; the next run asks again
+        self._checked: dict[str, tuple[Check, ...]] = {}  # read once for all rounds of timings, which add none
 
     def decisions(self) -> dict[str, Decision]:
         return {name: decide(op, self.evidence(name), self.target.flags.choices(op)) for name, op in self.ops.items()}
 
     def evidence(self, name: str) -> Evidence:
-        return self.target.evidence.of(self.ops[name], self.target.required_by([self.ops[name]]))
+        return self.target.evidence.of(self.ops[name], self.target.required_by([self.ops[name]]), self._checks(name))
 
     def settle(self) -> None:
         """Gather all that the decisions need."""
@@ -51,10 +53,17 @@ class Trials:
         # An op's calls wait for a stack where some variant of it can run.
         recorded_cases.adopt(self.target, [op for op in self.ops.values() if len(off[op.name]) < len(op.variants)])
         self.check_correctness()
-        self.time_contenders()
-        while self.rerun():  # a flip that is taken back leaves the bucket to the runner-up
+        self._checked = {name: self._checks(name) for name in self.ops}
+        try:
             self.time_contenders()
+            while self.rerun():  # a flip that is taken back leaves the bucket to the runner-up
+                self.time_contenders()
+        finally:
+            self._checked = {}
         self.check_largest()
+
+    def _checks(self, name: str) -> tuple[Check, ...]:
+        return self._checked.get(name) or self.target.evidence.checks(self.ops[name])
 
     def check_correctness(self) -> None:
         decisions = self.decisions()
@@ -142,7 +151,7 @@ class Trials:
     def time(
         self, stage: str, wanted: Sequence[tuple[str, Comparison]], staged: Sequence[Flag] = ()
     ) -> list[tuple[OpInfo, Timing, Result]]:
-        checks = {name: self.target.evidence.checks(self.ops[name]) for name in dict(wanted)}
+        checks = {name: self._checks(name) for name in dict(wanted)}
         buckets = {name: {c.case: c.bucket for c in found if c.bucket} for name, found in checks.items()}
         # These go last, since torch.compile may give every later Triton kernel in the process another ptxas.
         compiling = {(name, c.variant) for name, found in checks.items() for c in found if c.torch_compile}
@@ -220,7 +229,7 @@ class Trials:
         )
 
     def _calls(self, name: str) -> set[str]:
-        return {other for check in self.target.evidence.checks(self.ops[name]) for other in check.calls}
+        return {other for check in self._checks(name) for other in check.calls}
 
     def _flags_of_called(self, names: Iterable[str]) -> list[Flag]:
         """An op that calls another is timed as a program would run it: with that one's flag."""

@@ -65,10 +65,11 @@ class EvidenceStore:
     def features_on(self, features: Iterable[FeatureInfo]) -> frozenset[str]:
         return frozenset(f.name for f in features if (row := self.probe(f)) and row.status == Status.SUPPORTED)
 
-    def of(self, op: OpInfo, features: Iterable[FeatureInfo]) -> Evidence:
+    def of(self, op: OpInfo, features: Iterable[FeatureInfo], checks: tuple[Check, ...] = ()) -> Evidence:
+        """`checks` are the op's, if the caller has read them."""
         timings = map(_timing, self.rows(TimingRow, op, defer(TimingRow.details), defer(TimingRow.output)))
         calls = dict.fromkeys(row.call for row in recorded_calls.cases(self.db, op.name, self.stack_id))
-        return Evidence(self.features_on(features), self.checks(op), tuple(timings), tuple(calls))
+        return Evidence(self.features_on(features), checks or self.checks(op), tuple(timings), tuple(calls))
 
     def checks(self, op: OpInfo) -> tuple[Check, ...]:
         return tuple(map(_check, self.rows(CheckRow, op)))

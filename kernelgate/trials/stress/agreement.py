@@ -43,7 +43,7 @@ class Bar:
         got, baseline = numerics.as_tensor(got), numerics.as_tensor(baseline)
         if not is_inexact(got):
             return torch.equal(got, baseline)
-        if same_bytes(got, baseline):
+        if self.tolerance == 0 and same_bytes(got, baseline):  # elsewhere it would mostly be a wasted wait for the GPU
             return True
         return self._is_small(self._errors(got, baseline), got.dtype)
 

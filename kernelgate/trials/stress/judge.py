@@ -41,6 +41,7 @@ class BaselineFault(Exception):
 class Outcome(NamedTuple):
     run: Run
     gradients: Gradients | None
+    is_intact: bool = False  # its arguments were seen to be unchanged
 
     def values(self, op: Op[..., Any]) -> dict[str, Any]:
         """All that is compared by number, under its name in a message."""
@@ -143,8 +144,11 @@ class Judge:
     def _observe(
         self, function: Callable[..., Any], stress: Stress, weights: Gradients | None
     ) -> tuple[Outcome, Gradients]:
-        """The baseline goes first, and draws the incoming gradients."""
-        run = functools.partial(self._start, function)
+        """The baseline goes first, and draws the incoming gradients.
+
+        On a GPU that checks share, each wait costs a turn of all the others, so one answers several questions.
+        """
+        run, is_variant = functools.partial(self._start, function), weights is not None
         with stress.context():
             ran, found = stress.forward(run, stress.call), None
             if weights is None:
@@ -155,12 +159,14 @@ class Judge:
                     [tensor.detach().clone() for tensor in tensors(ran.results)] if ran.call is not stress.call else []
                 )
                 found = stress.backward(run, ran, own)
-                if not runs.all_same_bytes(tensors(weights), tensors(own)):
+                if not runs.all_same_bytes(tensors([weights, kept]), tensors([own, ran.results if kept else []])):
+                    if runs.all_same_bytes(tensors(weights), tensors(own)):
+                        raise Mismatch("its backward pass changed its output")
                     raise Mismatch("its backward pass changed the incoming gradient, which other layers may share")
-                if kept and not runs.all_same_bytes(kept, tensors(ran.results)):
-                    raise Mismatch("its backward pass changed its output")
+        is_copy = is_variant and ran.call is not stress.call
+        is_intact = is_copy and not runs.changed_argument(self.op, stress.call, ran.call)
         synchronize(self.device)
-        return Outcome(ran, found), weights
+        return Outcome(ran, found, is_intact), weights
 
     def _weights(self, stress: Stress, ran: Run) -> Gradients:
         if "gradients" in self.op.spec.unchecked or not stress.call.needs_gradients():
@@ -175,7 +181,7 @@ class Judge:
     ) -> None:
         op, call = self.op, stress.call
         try:
-            runs.require_same_structure(op, call, got.run, baseline.run)
+            runs.require_same_structure(op, got.run.call if got.is_intact else call, got.run, baseline.run)
         except Mismatch:
             if runs.changed_argument(op, call, baseline.run.call):
                 raise Uncoped from None

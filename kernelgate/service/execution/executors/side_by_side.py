@@ -15,8 +15,8 @@ from kernelgate.service.core.records import Result
 from kernelgate.service.execution.executors import Answers
 from kernelgate.status import FAILURES, Status
 
-_MOST = 12
-_CORES_EACH, _GPU_BYTES_EACH = 4 / 3, 6 << 30
+_MOST = 14
+_CORES_EACH, _GPU_BYTES_EACH = 9 / 8, 6 << 30
 _SLOW_SECONDS = (
     12  # a task that outlasts a worker's start and a kernel's compile: its group would end long after the rest
 )
