@@ -67,12 +67,9 @@ def turn(process: subprocess.Popen[str]) -> Figures | None:
 
 
 def race(program: list[str], sides: list[str], rounds: int) -> dict[str, Figures]:
-    turns: dict[str, list[Figures | None]] = {}
     with contextlib.ExitStack() as stack:
-        processes = {}
-        for side in sides:  # one at a time, so that none slows another's start
-            processes[side] = stack.enter_context(started(side, program))
-            turns[side] = [turn(processes[side])]
+        processes = {side: stack.enter_context(started(side, program)) for side in sides}
+        turns = {side: [turn(processes[side])] for side in sides}  # one at a time, so that none slows another's start
         order = random.Random(0)
         for _ in range(rounds):
             for side in order.sample(sides, len(sides)):
@@ -115,7 +112,9 @@ def measure(name: str, options: argparse.Namespace) -> Figures:
     program = [sys.executable, str(Path(__file__).with_name("model_steps.py")), *ROWS[name].arguments.split()]
     program += ["--tiny"] * options.tiny
     began = time.monotonic()
-    tuned = subprocess.run([*KERNELGATE, "tune", "--json", "--", *program], stdout=subprocess.PIPE, check=False)
+    tuned = subprocess.run(
+        [*KERNELGATE, "tune", "--offline", "--json", "--", *program], stdout=subprocess.PIPE, check=False
+    )
     tune_seconds, tunings = time.monotonic() - began, json.loads(tuned.stdout or "{}").get("tunings", [])
     has_liger = bool(gpus.visible() and importlib.util.find_spec("liger_kernel"))
     sides = ["eager", *["liger"] * has_liger, "compiled", OURS, *[IDLE] * (name == "llama-train")]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from kernelgate.flags import lookup
 from kernelgate.models import patching, sampling
 
 # With any of these the program has its own cache, or is given this one back, or the cache is reordered or cropped.
@@ -34,7 +35,7 @@ def static_cache(model: nn.Module, *, graphed: bool) -> list[patching.Patch]:
         if not getattr(call, "is_ours", False):
             return own(model, *args, **kwargs)
         is_watched = any(patching.is_hooked(module) for module in model.modules())  # a replay would call no hook
-        return model if is_watched else _Steps(model, can_capture)
+        return model if is_watched else _Steps(model, can_capture, vars(call).setdefault("warm", {}))
 
     patches = [patching.wrap(model, "generate", generate)]
     return [*patches, patching.wrap(model, "get_compiled_call", step)] if graphed else patches
@@ -60,12 +61,13 @@ def _leaves_the_cache_to_us(model: nn.Module, args: tuple[Any, ...], kwargs: dic
 class _Steps:
     """The decoding steps of one `generate`, which has a new cache: one warms up, the next is captured, the rest replay.
 
+    Warming up is left out if this thread has done it for these sizes. `warm` holds those, with the flags of that time.
     A failed capture can leave torch's allocator unusable. So the first step of each kind that a model makes is watched,
     and if it would wait for the GPU, none is captured.
     """
 
-    def __init__(self, model: nn.Module, can_capture: dict[object, bool]) -> None:
-        self._model, self._can_capture, self._looks = model, can_capture, 0
+    def __init__(self, model: nn.Module, can_capture: dict[object, bool], warm: dict[object, object]) -> None:
+        self._model, self._can_capture, self._warm, self._looks = model, can_capture, warm, 0
         self._warm_for: object = None
         self._graph: Any = None
         self._inputs: dict[str, Any] = {}
@@ -101,6 +103,11 @@ class _Steps:
                 self._can_capture[kind] = not waits.found
             return outputs
         self._warm_for, self._inputs = form, inputs  # the form has their ids
+        tensors = (*(one for one in tree_leaves(inputs) if isinstance(one, Tensor)), layers[0].keys)
+        sizes = kind, torch.is_autocast_enabled(), *((one.shape, one.dtype, one.device) for one in tensors)
+        if self._warm.get(sizes) is lookup.version():
+            return self(**inputs)
+        self._warm[sizes] = lookup.version()
         with _on_capture_stream(str(self._model.device)):
             return self._model(**inputs)
 

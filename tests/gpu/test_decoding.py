@@ -18,5 +18,5 @@ def test_graphed_steps_give_the_same_text_and_reserve_no_more_memory_each_time()
         assert torch.equal(model.generate(ids, max_new_tokens=20), text)
         reserved.append(torch.cuda.memory_reserved())
         calls.append(applied.calls()["kernelgate.swiglu"][0])
-    assert calls[-1] - calls[-2] == 2 * 3  # two layers: the prompt, the warm-up and the capture
+    assert calls[-1] - calls[-2] == 2 * 2  # two layers: the prompt and the capture
     assert reserved[-1] == reserved[5]

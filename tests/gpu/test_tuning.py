@@ -1,6 +1,8 @@
 """`tune` and `run` on a small Llama, with the bundled kernels and CUDA graphs."""
 
+import itertools
 import json
+import shutil
 import sys
 
 import pytest
@@ -45,9 +47,10 @@ GENERATE = """
 
 
 @pytest.fixture(scope="module")
-def user(tmp_path_factory):
+def user(tmp_path_factory, checked):
     pytest.importorskip("transformers")
     project = Project(tmp_path_factory.mktemp("tune"))
+    shutil.copytree(checked[0].home, project.home)
     for name, text in {"llama.py": MODEL, "train.py": TRAIN, "generate.py": GENERATE}.items():
         project.write(name, text)
     return project
@@ -60,16 +63,22 @@ def tuned(user, *arguments):
     return found
 
 
-def test_training_gets_faster_and_200_steps_follow_eagers_loss(user, room):
-    def losses(*words):
-        return torch.tensor(json.loads(user.execute(*words).stdout))
-
+def test_training_gets_faster(user, room):
     assert tuned(user, "train.py", "5")["step"] == "training"
+
+
+def test_200_steps_follow_eagers_loss_as_closely_as_two_back_ends_follow_each_other(user, room):
     program = sys.executable, "train.py", "200"
-    eager, flash, math = (losses(*program, *name) for name in ((), ("FLASH_ATTENTION",), ("MATH",)))
-    ours = losses(sys.executable, "-m", "kernelgate", "run", "--", *program)
-    assert eager[-1] < eager[0] / 2 and not torch.equal(ours, eager)
-    assert (ours - eager).abs().mean() <= 2 * (flash - math).abs().mean()  # each is one draw of the same noise
+    commands = [(sys.executable, "-m", "kernelgate", "run", "--", *program), program]
+    commands += [(*program, name) for name in ("FLASH_ATTENTION", "CUDNN_ATTENTION", "MATH")]
+    runs = [user.start(*command) for command in commands]
+    said = [run.communicate() for run in runs]
+    assert [run.returncode for run in runs] == [0] * len(runs) and "nothing was gained" not in said[0][1], said
+    ours, eager, *back_ends = (torch.tensor(json.loads(stdout)) for stdout, _ in said)
+    distance = float((ours - eager).abs().mean())
+    apart = [float((one - other).abs().mean()) for one, other in itertools.combinations(back_ends, 2)]
+    print(f"loss from {eager[0]:.2f} to {eager[-1]:.2f}; mean distance {distance:.2g}; between back ends {apart}")
+    assert eager[-1] < eager[0] / 2 and 0 < distance <= max(apart)
 
 
 def test_generating_gets_faster_with_a_static_cache(user, room):

@@ -78,7 +78,14 @@ def replays(model, graphs, prompts=((3, 7), (3, 5), (1, 9))):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
 def test_each_generate_captures_once_and_replays_the_rest(graphs, kind):
-    assert replays(built(kind).eval(), graphs) == [5, 6, 6]
+    assert replays(built(kind).eval(), graphs) == [5, 7, 6]
+
+
+def test_sizes_that_were_warmed_up_under_these_flags_are_captured_at_once(graphs):
+    model = built().eval()
+    assert replays(model, graphs, [(3, 7), (3, 7), (2, 7), (3, 7)]) == [5, 7, 6, 7]
+    generated(model, 3, 7)
+    assert graphs[-1].replays == 6
 
 
 def test_experts_that_are_batched_are_captured_and_those_in_a_loop_arent(graphs):
@@ -87,7 +94,7 @@ def test_experts_that_are_batched_are_captured_and_those_in_a_loop_arent(graphs)
     assert replays(model, graphs) == []
     kernelgate.apply(model).undo()
     model.set_experts_implementation("batched_mm")
-    assert replays(model, graphs) == [5, 6, 6]
+    assert replays(model, graphs) == [5, 7, 6]
 
 
 @pytest.mark.parametrize(

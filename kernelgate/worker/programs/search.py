@@ -18,6 +18,7 @@ from kernelgate.worker.programs.replay import FLAGS, Choices, Replay, of_all_ran
 _OFF = {LAYERS: "off"}
 _ONLY_FOR_GENERATE, _NOT_FOR_GENERATE = ("cache",), ("blocks",)
 _TRIAL_SECONDS, _PROOF_SECONDS = 4.0, 12.0
+_LONG_SECONDS = 0.1  # a step that is too long to notice cold caches
 _PATIENCE = 4  # times as long, for a large gain that some block contradicts
 _FEWEST_IF_PLAIN, _FEWEST_IF_CLOSE = 3, 8  # blocks; three processes of the first are enough for the sign test
 
@@ -47,7 +48,7 @@ class Search:
         before = self._best
         for choice in sorted(offered, key=lambda choice: choice not in _ONLY_FOR_GENERATE):  # the largest gain first
             for option in offered[choice]:
-                if option != held.get(choice):
+                if option != held.get(choice) and not self._is_needless(choice, option):
                     self._try(choice, option)
         if layers and layers["speedup"] and not layers["kept"] and self._best != before:
             layers = self._try(LAYERS, "on", must_win=LAYERS in held)  # a graph or a compiler hides launch costs
@@ -73,6 +74,11 @@ class Search:
 
     def _fits(self, choice: str) -> bool:
         return choice not in (_NOT_FOR_GENERATE if self._replay.generates else _ONLY_FOR_GENERATE)
+
+    def _is_needless(self, choice: str, option: str) -> bool:
+        """Compiling a whole step takes a minute, in each process, and would drop the variants that a graph holds."""
+        graphed = (one for one in self._found["tried"] if (one["choice"], one["option"]) == (choice, "graphed"))
+        return option == "static" and any(one["kept"] and (one["speedup"] or 0) > blocks.PLAIN for one in graphed)
 
     def _try(self, choice: str, option: str, *, must_win: bool = True) -> TrialFound:
         candidate = {**(_OFF if self._best is None else self._best), choice: option}
@@ -162,17 +168,21 @@ def described(error: BaseException) -> str:
 
 
 def _race(replay: Replay, a: Choices, b: Choices, seconds: float, if_plain: int, if_close: int) -> list[blocks.Block]:
-    """Blocks for about this long, and at least so many. After each change of sides, one step goes untimed."""
+    """Blocks for about this long, and at least so many.
+
+    After a change of sides one step goes untimed, unless it is a long one of the model's own, which sets nothing up.
+    """
 
     def time_one(side: str) -> float:
-        if replay.use(a if side == "A" else b):
+        choices = a if side == "A" else b
+        if replay.use(choices) and (choices is not None or not is_long):
             replay.seconds()
         return 1e6 * replay.seconds()
 
     def time_each(order: str) -> list[float]:
         return [max(times) for times in zip(*of_all_ranks([time_one(side) for side in order]), strict=True)]
 
-    replay.seconds()
+    is_long = all(of_all_ranks(replay.seconds() > _LONG_SECONDS))
     found, rng, began = list[blocks.Block](), random.Random(0), time.perf_counter()
     while len(found) < blocks.BLOCKS:
         found += blocks.measure(time_each, 1, rng)
@@ -180,7 +190,7 @@ def _race(replay: Replay, a: Choices, b: Choices, seconds: float, if_plain: int,
         # Only more blocks can outvote one that other work has disturbed.
         allowed = seconds * (_PATIENCE if median(ratios) > blocks.PLAIN and min(ratios) <= 1 else 1)
         is_late = any(of_all_ranks(time.perf_counter() - began > allowed))
-        is_plain = min(ratios) > blocks.PLAIN or max(ratios) < 1 / blocks.PLAIN
+        is_plain = blocks.is_plain(found)
         if_soon = blocks.FEWEST_BLOCKS if is_plain else blocks.BLOCKS
         if len(found) >= ((if_plain if is_plain else if_close) if is_late else if_soon):
             break
