@@ -275,7 +275,7 @@ class _Filler:
 def client_of(service, token=None):
     """A client of the real web server, in this process. The service isn't started, so it runs nothing."""
     with server.listen("127.0.0.1", 0, token) as listener:
-        running = uvicorn.Server(uvicorn.Config(create_app(service, token), log_level="error", proxy_headers=False))
+        running = uvicorn.Server(server.config_for(create_app(service, token)))
         (thread := threading.Thread(target=running.run, args=([listener],))).start()
         try:
             with httpx.Client(base_url=server.address_of(listener), timeout=120, trust_env=False) as client:

@@ -28,9 +28,8 @@ def _owners(client: Endpoint, server: Endpoint) -> Iterator[int]:
     tables = {"tcp6": ""} if ":" in client[0] else {"tcp": "", "tcp6": "::ffff:"}
     for name, prefix in tables.items():
         ends = " ".join(_as_listed(prefix + address, port) for address, port in (client, server))
-        for line in (PROC / "net" / name).read_text().splitlines():
-            if f": {ends} " in line:
-                owner, _, inode = line.split()[7:10]
+        with (PROC / "net" / name).open() as table:  # Linux takes milliseconds to go through all of it
+            for owner, _, inode in (line.split()[7:10] for line in table if f": {ends} " in line):
                 if inode != "0":  # a socket that its owner has closed may be listed as root's
                     yield int(owner)
 

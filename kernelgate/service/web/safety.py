@@ -70,7 +70,7 @@ class Guard:
         try:
             self._admit(scope)
             who = await self._token_holder(scope, self.token) if self.token else await _local_user(scope)
-            scope["state"] = scope.get("state", {}) | {"who": who}
+            scope["state"]["who"] = who
             waiting = [await _body(scope, receive)]
         except _Refused as refused:
             if refused.status == 401 and errors.is_page(scope["path"]):
@@ -124,7 +124,9 @@ async def _local_user(scope: Scope) -> str:
     if any(name in Headers(scope=scope) for name in _FORWARDED):
         cause = "this came through a proxy"
     else:
-        user = await asyncio.to_thread(peers.user_id, scope["client"], scope["server"])
+        connection = scope["state"]["connection"]  # its owner never changes, and is slow to look up
+        if (user := connection.get("user")) is None:
+            user = connection["user"] = await asyncio.to_thread(peers.user_id, scope["client"], scope["server"])
         if user == os.geteuid() or (is_read and user == 0):  # root can read the database anyway
             return "local user"
         cause = "this system doesn't say who sent this" if user is None else f"this came from user {user}"

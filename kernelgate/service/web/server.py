@@ -3,15 +3,24 @@
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kernelgate.service.core.errors import BadInput, Unfinished
 from kernelgate.service.web import safety
 
 MAX_HEAD_BYTES = 64 << 10  # a request's address and headers
 _GRACE_SECONDS = 5  # for the requests in hand
+
+
+class _Connection(H11Protocol):
+    """Its requests share `scope["state"]["connection"]`. httptools' protocol would take headers of any size."""
+
+    def __init__(self, app_state: dict[str, Any], **more: Any) -> None:
+        super().__init__(app_state=app_state | {"connection": {}}, **more)
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
@@ -42,12 +51,12 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> None:
-    config = uvicorn.Config(
+def config_for(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         lifespan="off",
         ws="none",
-        http="h11",  # httptools, if it were installed, would take headers of any size
+        http=_Connection,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         log_level="warning",
         access_log=False,
@@ -55,7 +64,10 @@ def serve(app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> N
         proxy_headers=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server = uvicorn.Server(config)
+
+
+def serve(app: ASGIApp, listener: socket.socket, ready: Callable[[], None]) -> None:
+    server = uvicorn.Server(config_for(app))
     # Uvicorn raises the signal again once it has stopped. These stay, so that it can't cut the clean-up short.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))

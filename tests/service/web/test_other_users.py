@@ -85,10 +85,19 @@ def test_a_proxy_that_the_same_user_runs_passes_on_no_change(local, header):
 
 def test_a_system_that_does_not_say_who_is_asking_takes_no_change(local, monkeypatch, tmp_path):
     monkeypatch.setattr(peers, "PROC", tmp_path)
-    reply = local.post("/api/v1/flags/softmax/pin", json=PIN)
-    assert reply.status_code == 403 and "restart the service with KERNELGATE_TOKEN" in reply.json()["message"]
-    assert local.get("/api/v1/pins").json()["total"] == 0
-    assert local.get("/api/v1/verdicts").status_code == 403
+    with httpx.Client(base_url=local.base_url, trust_env=False) as client:
+        reply = client.post("/api/v1/flags/softmax/pin", json=PIN)
+        assert reply.status_code == 403 and "restart the service with KERNELGATE_TOKEN" in reply.json()["message"]
+        assert client.get("/api/v1/pins").json()["total"] == 0
+        assert client.get("/api/v1/verdicts").status_code == 403
+
+
+def test_a_connection_is_looked_up_once_and_answers_for_no_other(local, monkeypatch):
+    owners = [os.geteuid(), os.geteuid() + 1]
+    monkeypatch.setattr(peers, "user_id", lambda *ends: owners.pop(0))
+    settings = {"base_url": local.base_url, "trust_env": False}
+    with httpx.Client(**settings) as own, httpx.Client(**settings) as other:
+        assert [client.get("/api/v1/runs").status_code for client in (own, other) * 3] == [200, 403] * 3
 
 
 def test_an_error_page_that_anyone_can_reach_quotes_no_watchlist(tmp_path):
