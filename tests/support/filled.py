@@ -15,7 +15,7 @@ from unittest import mock
 import httpx
 import uvicorn
 import yaml
-from sqlalchemy import func, insert, select
+from sqlalchemy import Engine, event, func, insert, select
 
 from kernelgate.service.config import watchlist
 from kernelgate.service.core import pairing
@@ -269,6 +269,21 @@ class _Filler:
                 about = {"toolchain": toolchain, "release": release, "loaded": {toolchain: release}, "arch": arch}
                 fields = {"name": name, "version": "v1", "status": status, "reason": "(compiled, not run)"}
                 self.add("compiles", run_id=1, output="", at=self.now, **about, **fields)
+
+
+@contextlib.contextmanager
+def statements():
+    """The SQL that this process runs meanwhile."""
+    found = []
+
+    def note(connection, cursor, statement, *_):
+        found.append(statement)
+
+    event.listen(Engine, "before_cursor_execute", note)
+    try:
+        yield found
+    finally:
+        event.remove(Engine, "before_cursor_execute", note)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def changed(workspace: Workspace, flips: Sequence[FlipRow]) -> Entry:
     """What a pin, unpin or rollback did, and how it left the flag."""
     state = flag_queries.after(workspace.db, flips)
     found = {"stack": state.stack_id, "flag": state.name, "value": state.value, "pins": _pins(state)}
-    return found | {"flips": [_flip(flag_queries.flip(row)) for row in flips]}
+    return found | {"flips": [_flip(flag_queries.Flip.model_validate(row)) for row in flips]}
 
 
 def own_stacks(host: Host) -> list[Stack]:

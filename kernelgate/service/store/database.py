@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, ExceptionContext, QueuePool, create_engine, event, inspect
 from sqlalchemy.exc import ArgumentError, DBAPIError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, sessionmaker
 
 from kernelgate.service.core.errors import BadInput, Unfinished
 from kernelgate.service.store import backups, flags, format_guard, json_text, locks, privacy
@@ -20,6 +20,7 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 _FORMS = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:///PATH"
 
 Database = Session  # what the layers above hold, and hand to the store's functions
+_sessions = sessionmaker(expire_on_commit=False)
 
 
 @contextlib.contextmanager
@@ -61,8 +62,7 @@ def _publish_safety_pins(engine: Engine, home: Path) -> None:
 
 @contextlib.contextmanager
 def session_on(engine: Engine) -> Iterator[Session]:
-    with _explained(engine), Session(engine, expire_on_commit=False) as session:
-        event.listen(session, "before_commit", _require_ours)
+    with _explained(engine), _sessions(bind=engine) as session:
         yield session
 
 
@@ -77,6 +77,7 @@ def is_ours(connection: Connection) -> bool:
     return bool(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == _newest())
 
 
+@event.listens_for(_sessions, "before_commit")
 def _require_ours(session: Session) -> None:
     """A newer release may have migrated it since this process opened it."""
     session.flush()  # a migration can't get in between a write and its commit

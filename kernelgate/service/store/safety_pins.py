@@ -1,5 +1,6 @@
 """Which stacks a pin holds on, and the file that carries safety pins to stacks that were never checked."""
 
+import functools
 from pathlib import Path
 
 from sqlalchemy import ColumnElement, func, or_, select
@@ -22,12 +23,17 @@ def model(db: Session, stack_id: str) -> str | None:
 
 def holding_on(db: Session, stack_id: str) -> ColumnElement[bool]:
     """The stack's own pins and its model's. `ID+HASH` is still the stack `ID`, so it has that one's safe pins too."""
-    name = func.coalesce(*(StackRow.description[key].as_string() for key in ("gpu", "cpu")))
-    found = [PinRow.stack_id == stack_id, PinRow.model == select(name).where(StackRow.id == stack_id).scalar_subquery()]
+    found = [_made_for(stack_id)]
     if (plain := candidate_overlay.plain_id(stack_id)) != stack_id:
         inherited = db.execute(select(PinRow.id, PinRow.value).filter_by(stack_id=plain))
         found.append(PinRow.id.in_([number for number, value in inherited if is_safe(value)]))
     return or_(*found)
+
+
+@functools.lru_cache(maxsize=256)  # it takes longer to build than to run
+def _made_for(stack_id: str) -> ColumnElement[bool]:
+    name = select(func.coalesce(*(StackRow.description[key].as_string() for key in ("gpu", "cpu"))))
+    return or_(PinRow.stack_id == stack_id, PinRow.model == name.where(StackRow.id == stack_id).scalar_subquery())
 
 
 def stacks_of(db: Session, name: str | None) -> list[str]:

@@ -7,9 +7,10 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from kernelgate.service.store import runs
-from kernelgate.service.store.schema import AttemptRow, ReleaseRow, RunRow, ScheduleRow, now
+from kernelgate.service.store.schema import AttemptRow, RunRow, ScheduleRow, now
 
 _BUSY_FAILURES = 4  # a busy GPU is nobody's fault, so the wait after it stays at minutes
+_WAITS = select(*(AttemptRow.details[key].as_string() for key in ("until", "source")))
 
 
 def rows(db: Session) -> dict[str, ScheduleRow]:
@@ -65,12 +66,7 @@ def settle(row: ScheduleRow, error: str | None, *, busy: bool = False) -> None:
 
 def waiting_releases(db: Session, status: str) -> list[tuple[str, str]]:
     """When each attempt of that status may be made, as ISO text, and for which source. Earliest first."""
-    query = select(*(AttemptRow.details[key].as_string() for key in ("until", "source"))).filter_by(status=status)
-    return sorted((until, source) for until, source in db.execute(query) if until)
-
-
-def source_ids_with_nightlies(db: Session) -> set[int]:
-    return set(db.scalars(select(ReleaseRow.source_id).filter_by(channel="nightly").distinct()))
+    return sorted((until, source) for until, source in db.execute(_WAITS.filter_by(status=status)) if until)
 
 
 def _settle_if_ended(db: Session, row: ScheduleRow) -> None:

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 import kernelgate
 from kernelgate.service.core.errors import BadInput, Conflict, KernelgateError, NotFound
-from kernelgate.service.reports.queries import scoreboard, sources
+from kernelgate.service.reports.queries import scoreboard, sources, workload_index
 from kernelgate.service.scheduler.service import Service
 from kernelgate.service.web import api, errors, feed, metrics, ofrep, pages, safety
 from kernelgate.service.web.throttle import Throttle, TooManyGuesses
@@ -58,6 +58,7 @@ def warm_up(service: Service) -> None:
     with contextlib.suppress(KernelgateError), service.workspace() as workspace:
         scoreboard.rows(workspace)
         sources.every(workspace)
+        workload_index.comparisons(workspace.db)
 
 
 async def _reply_to(request: Request, error: Exception) -> Response:

@@ -23,10 +23,6 @@ def _workspace(service: CurrentService) -> Iterator[Workspace]:
         yield workspace
 
 
-async def _who(request: Request) -> str:
-    return str(request.state.who)
-
-
 async def _window(
     limit: Annotated[int, Query(ge=1, le=MAX_LIMIT, description="The most items to give.")] = DEFAULT_LIMIT,
     offset: Annotated[int, Query(ge=0, le=MAX_ID, description="How many items to pass over.")] = 0,
@@ -36,6 +32,5 @@ async def _window(
 
 # Closed before the reply is sent, so that a slow client holds no connection to the database.
 CurrentWorkspace = Annotated[Workspace, Depends(_workspace, scope="function")]
-Who = Annotated[str, Depends(_who)]
 CurrentWindow = Annotated[Window, Depends(_window)]
 Id = Annotated[int, Path(ge=1, le=MAX_ID)]

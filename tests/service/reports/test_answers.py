@@ -21,9 +21,10 @@ from kernelgate.service.pipeline.upgrades import verdict_markdown, verdict_text
 from kernelgate.service.pipeline.upgrades.verdict import Verdict
 from kernelgate.service.reports import digest, digest_text
 from kernelgate.service.reports.alerts import notices, wording
-from kernelgate.service.reports.queries import upgrades, verdicts
+from kernelgate.service.reports.queries import stacks, upgrades, verdicts
 from kernelgate.service.scheduler.service import Service
-from kernelgate.service.store.schema import EventRow, NoticeRow, StackRow, now
+from kernelgate.service.store import attempts
+from kernelgate.service.store.schema import EventRow, NodeRow, NoticeRow, StackRow, now
 from kernelgate.service.workspace import open_workspace
 
 
@@ -194,6 +195,38 @@ def test_a_verdict_that_an_earlier_release_stored_has_an_answer(store):
     row.details = {key: value for key, value in row.details.items() if key not in added}
     assert verdicts.page(store.db).items[0].answer == "wait"
     assert verdicts.one(store.db, row.id).summary == "Wait: it loses triton.tma."
+
+
+@pytest.mark.usefixtures("either")
+def test_what_is_kept_of_verdicts_follows_every_kind_of_change(store):
+    def answers():
+        listed = verdicts.page(store.db).items
+        assert [verdicts.one(store.db, one.id).answer for one in listed] == [one.answer for one in listed]
+        return [one.answer for one in listed]
+
+    release = store.release("triton", "3.9.0")
+    assert answers() == []
+    store.tried("triton==3.9.0")
+    assert answers() == ["upgrade"]
+    release.yanked = True
+    put_off = store.attempt("torch==2.14.1", "deferred", {})
+    assert answers() == ["unfinished", "wait"]
+    attempts.add_details(store.db, put_off, put_off.run_id, {"code": scanned(line("a.py", 1))})
+    release.yanked = False
+    assert answers() == ["wait", "upgrade"]
+
+
+@pytest.mark.usefixtures("either")
+def test_the_kept_list_of_stacks_follows_every_kind_of_change(store):
+    store.db.commit()
+    assert stacks.every(store.db)[0] is stacks.every(store.db)[0]
+    for name, value in {"candidate": "torch==3", "description": {"cpu": "x"}, "last_seen": now()}.items():
+        setattr(store.stack, name, value)
+        assert getattr(stacks.every(store.db)[0], name) == value
+    node = {"cluster": "c", "name": "n", "address": "", "gpus": 1, "present": True, "last_seen": now()}
+    store.add(NodeRow(stack_id=store.stack.id, **node))
+    assert stacks.every(store.db)[0].nodes == ["n"]
+    assert [stacks.every(store.db, [own])[0].own for own in (store.stack.id, "another")] == [True, False]
 
 
 def test_a_workload_that_gave_no_answer_is_shown_with_its_output(store, workspace):

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import feedparser
 import pytest
-from filled import CASES, HOSTILE, client_of, service_on, stack_id
+from filled import CASES, HOSTILE, client_of, service_on, stack_id, statements
 from prometheus_client.parser import text_string_to_metric_families
-from sqlalchemy import event, select
+from sqlalchemy import select
 
 from kernelgate.flags import file, paths
 from kernelgate.service.reports.queries import probes, releases, stacks
@@ -68,21 +68,22 @@ def test_pages_join_up(api, path):
 
 
 @pytest.mark.parametrize("path", LISTS)
-def test_a_list_makes_few_queries_and_starts_nothing(served, path, monkeypatch):
-    (service, api), statements = served, []
-
-    def note(connection, cursor, statement, *_):
-        statements.append(statement)
-
+def test_a_list_makes_few_queries_and_starts_nothing(api, path, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     get(api, path)
-    with service.workspace() as workspace:
-        event.listen(engine := workspace.db.get_bind(), "before_cursor_execute", note)
-    get(api, path, limit=500)
-    event.remove(engine, "before_cursor_execute", note)
-    assert 0 < len(statements) <= 6
+    with statements() as asked:
+        get(api, path, limit=500)
+    assert 0 < len(asked) <= 6
     heavy = ("timings.details", "probes.details", ".output", "inspections.added", "stacks.catalogue", "posts.text")
-    assert not [column for column in heavy if column in " ".join(statements)]
+    assert not [column for column in heavy if column in " ".join(asked)]
+
+
+@pytest.mark.parametrize("path", ["/", "/releases", "/releases/triton", "/runs/1", "/api/v1/upgrades"])
+def test_a_page_reads_its_verdicts_together(api, path):
+    api.get(path).raise_for_status()
+    with statements() as asked:
+        api.get(path).raise_for_status()
+    assert sum("attempts.details AS TEXT" in one for one in asked) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 """Clients that poll for flags: an unchanged answer costs little, and no change is missed."""
 
-import contextlib
 import itertools
 
 import pytest
 from databases import _either  # noqa: F401 (a fixture)
-from filled import client_of, service_on, stack_id
-from sqlalchemy import Engine, event
+from filled import client_of, service_on, stack_id, statements
 from staged import FEATURES, OP, STACK, Stack
 
 from kernelgate.service.core.records import Result
@@ -15,20 +13,6 @@ from kernelgate.service.store import export, export_cache
 from kernelgate.service.store.flags import Flag
 
 SIGNED = {"who": "on call", "why": "NaNs"}
-
-
-@contextlib.contextmanager
-def statements():
-    found = []
-
-    def note(connection, cursor, statement, *_):
-        found.append(statement)
-
-    event.listen(Engine, "before_cursor_execute", note)
-    try:
-        yield found
-    finally:
-        event.remove(Engine, "before_cursor_execute", note)
 
 
 def test_the_work_does_not_grow_with_the_number_of_stacks(home):

@@ -9,6 +9,7 @@ from sqlalchemy import orm, select
 
 from kernelgate.service.core import pairing
 from kernelgate.service.core.records import TRIALS, Purpose
+from kernelgate.service.core.report import Entry
 from kernelgate.service.reports.queries import paging
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
 from kernelgate.service.store.schema import TimingRow
@@ -19,9 +20,11 @@ class Benchmark(BaseModel):
     """One variant timed against one rival in one process. The figures are null unless the status is `done`."""
 
     id: int
-    stack: str
-    run: int
-    op: str = Field(description="An op's full name, or `stack.*` for a benchmark of the stack itself.")
+    stack: str = Field(validation_alias="stack_id")
+    run: int = Field(validation_alias="run_id")
+    op: str = Field(
+        validation_alias="name", description="An op's full name, or `stack.*` for a benchmark of the stack itself."
+    )
     case: str
     variant: str
     rival: str
@@ -65,12 +68,11 @@ def page(
         (TimingRow.purpose, purpose),
         (TimingRow.run_id, run),
     )
-    return paging.of_query(db, select(TimingRow).where(*filters).order_by(TimingRow.id.desc()), window, _benchmark)
+    return paging.of_query(db, paging.newest_first(TimingRow, *filters), window, lambda row: Benchmark(**_figures(row)))
 
 
 def one(db: orm.Session, number: int) -> BenchmarkDetail:
-    row = paging.by_id(db, TimingRow, number, "benchmark result")
-    return BenchmarkDetail(**dict(_benchmark(row)), details=row.details, output=row.output)
+    return BenchmarkDetail(**_figures(paging.by_id(db, TimingRow, number, "benchmark result")))
 
 
 def measured(db: orm.Session) -> Iterable[TimingRow]:
@@ -79,7 +81,5 @@ def measured(db: orm.Session) -> Iterable[TimingRow]:
     return db.scalars(query.order_by(TimingRow.id))
 
 
-def _benchmark(row: TimingRow) -> Benchmark:
-    same = ("id", "case", "variant", "rival", "purpose", "status", "reason", "retired", "at")
-    fields = {name: getattr(row, name) for name in same} | (vars(pairing.stored(row.pairing)) if row.pairing else {})
-    return Benchmark(stack=row.stack_id, run=row.run_id, op=row.name, **fields)
+def _figures(row: Entry) -> Entry:
+    return row | (vars(pairing.stored(row["pairing"])) if row["pairing"] else {})

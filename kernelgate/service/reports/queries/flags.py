@@ -21,8 +21,8 @@ from kernelgate.service.store.schema import FlipRow, PinRow
 Kind = Literal["feature", "op"]
 
 
-class Pin(BaseModel):
-    stack: str = Field(description="The one that it was made on.")
+class Pin(BaseModel, from_attributes=True):
+    stack: str = Field(validation_alias="stack_id", description="The one that it was made on.")
     flag: str
     bucket: str | None = Field(description="Null for a feature, or for all of an op's buckets.")
     value: bool | str
@@ -42,10 +42,10 @@ class Flag(BaseModel):
     revision: str = Field(description="Send it with a change, to have that refused if the flag has changed since.")
 
 
-class Flip(BaseModel):
+class Flip(BaseModel, from_attributes=True):
     id: int
-    stack: str
-    run: int
+    stack: str = Field(validation_alias="stack_id")
+    run: int = Field(validation_alias="run_id")
     flag: str
     bucket: str | None
     old: bool | str
@@ -113,7 +113,7 @@ def one(db: orm.Session, stack_id: str, name: str) -> Flag:
 
 def flag(one: State) -> Flag:
     kind: Kind = "feature" if isinstance(one.value, bool) else "op"
-    held = [_pin(row) for row in one.pins]
+    held = [Pin.model_validate(row) for row in one.pins]
     return Flag(stack=one.stack_id, flag=one.name, kind=kind, value=one.value, pins=held, revision=one.revision)
 
 
@@ -148,7 +148,7 @@ def full_name(name: str, values: Mapping[str, FlagValue]) -> str:
 def pins(db: orm.Session, window: Window = FIRST, *, stack: str | None = None, flag: str | None = None) -> Page[Pin]:
     """Newest first. With a stack, all that hold on it."""
     filters = [*paging.matching((PinRow.flag, flag)), *([] if stack is None else [safety_pins.holding_on(db, stack)])]
-    return paging.of_query(db, select(PinRow).where(*filters).order_by(PinRow.id.desc()), window, _pin)
+    return paging.of_query(db, paging.newest_first(PinRow, *filters), window, Pin.model_validate)
 
 
 def flips(
@@ -161,7 +161,7 @@ def flips(
 ) -> Page[Flip]:
     """Newest first."""
     filters = paging.matching((FlipRow.stack_id, stack), (FlipRow.flag, flag), (FlipRow.run_id, run))
-    return paging.of_query(db, select(FlipRow).where(*filters).order_by(FlipRow.id.desc()), window, flip)
+    return paging.of_query(db, paging.newest_first(FlipRow, *filters), window, Flip.model_validate)
 
 
 def history(
@@ -170,12 +170,7 @@ def history(
     """Oldest first."""
     query = select(FlipRow).where(*paging.matching((FlipRow.stack_id, stack), (FlipRow.flag, flag)))
     query = query.where(FlipRow.at >= since) if since else query
-    return [flip(row) for row in db.scalars(query.order_by(FlipRow.id))]
-
-
-def flip(row: FlipRow) -> Flip:
-    same = ("id", "flag", "bucket", "old", "new", "reason", "taken_back", "action", "who", "pin", "at")
-    return Flip(stack=row.stack_id, run=row.run_id, **{name: getattr(row, name) for name in same})
+    return [Flip.model_validate(row) for row in db.scalars(query.order_by(FlipRow.id))]
 
 
 def _looked_up(db: orm.Session, stack_id: str) -> dict[str, FlagValue]:
@@ -184,8 +179,3 @@ def _looked_up(db: orm.Session, stack_id: str) -> dict[str, FlagValue]:
     found = {name: value for layer in layers for name, value in FlagStore(db, layer).values().items()}
     pins = safety_pins.by_model(db).get(safety_pins.model(db, stack_id) or "", {})
     return applied({"description": {}, "flags": found, "basis": {}}, pins)["flags"]
-
-
-def _pin(row: PinRow) -> Pin:
-    same = ("flag", "bucket", "value", "who", "why", "at", "lapsed", "model")
-    return Pin(stack=row.stack_id, **{name: getattr(row, name) for name in same})

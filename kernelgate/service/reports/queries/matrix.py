@@ -16,6 +16,7 @@ from kernelgate.status import Status
 
 Column = TypeVar("Column")
 Answers = Mapping[str, Mapping[str, Answer]]  # by stack and feature, as `probes.current` gives them
+_RELEASES = select(CompileRow.toolchain, CompileRow.release).where(CompileRow.status != Status.UNKNOWN).distinct()
 
 
 class Cell(NamedTuple):
@@ -107,9 +108,8 @@ def probed(db: orm.Session, answers: Answers, stack_ids: Sequence[str], chosen: 
 
 def toolchains(db: orm.Session) -> dict[str, list[str]]:
     """The releases that each has answers for, newest first."""
-    query = select(CompileRow.toolchain, CompileRow.release).where(CompileRow.status != Status.UNKNOWN).distinct()
     found: dict[str, list[str]] = {}
-    for toolchain, release in sorted(db.execute(query), key=lambda row: natural(row.release), reverse=True):
+    for toolchain, release in sorted(db.execute(_RELEASES), key=lambda row: natural(row.release), reverse=True):
         found.setdefault(toolchain, []).append(release)
     return dict(sorted(found.items()))
 

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from datetime import datetime
 
 from pydantic import BaseModel, Field
-from sqlalchemy import orm, select
+from sqlalchemy import orm
 
 from kernelgate.service.reports.queries import paging
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
 from kernelgate.service.store.schema import NoticeRow
 
 
-class Notice(BaseModel, from_attributes=True):
+class Notice(BaseModel):
     id: int
     kind: str
     title: str
@@ -25,6 +25,6 @@ class Notice(BaseModel, from_attributes=True):
 
 def page(db: orm.Session, window: Window = FIRST, *, kinds: Collection[str] = ()) -> Page[Notice]:
     """Newest first. With no kinds, all."""
-    query = select(NoticeRow).order_by(NoticeRow.id.desc())
+    query = paging.newest_first(NoticeRow)
     query = query.where(NoticeRow.kind.in_(kinds)) if kinds else query
     return paging.of_query(db, query, window, Notice.model_validate)

@@ -48,8 +48,10 @@ def service_problems(db: orm.Session, watchlist_error: str | None, sources: Sequ
 def stack_problems(db: orm.Session, stack: Stack, answers: Mapping[str, Answer]) -> Iterator[Problem]:
     for mismatch in mismatches(db, stack.id):
         yield Problem("A library isn't the installed one", mismatch, ("stacks", stack.id))
-    recent = select(FlipRow).where(FlipRow.stack_id == stack.id, FlipRow.at > now() - _LOST_FOR)
-    flips = db.scalars(recent.where(FlipRow.bucket.is_(None), FlipRow.action.is_(None)).order_by(FlipRow.id))
+    recent = select(FlipRow.flag, FlipRow.old, FlipRow.new, FlipRow.reason).where(
+        FlipRow.stack_id == stack.id, FlipRow.at > now() - _LOST_FOR
+    )
+    flips = db.execute(recent.where(FlipRow.bucket.is_(None), FlipRow.action.is_(None)).order_by(FlipRow.id))
     lost = {flip.flag: flip.reason for flip in flips if flip.old is True and flip.new is False}
     for name, answer in answers.items():
         if name in lost and answer.status != Status.SUPPORTED:

@@ -1,15 +1,16 @@
 """One way to page every list, and to fetch one row."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
-from sqlalchemy import ColumnElement, Select, func, orm
+from sqlalchemy import ColumnElement, Executable, Select, func, orm, select
 
 from kernelgate.service.core.errors import NotFound
+from kernelgate.service.core.report import Entry
 
 T = TypeVar("T")
-Row = TypeVar("Row")
 
 DEFAULT_LIMIT, MAX_LIMIT = 50, 500
 MAX_ID = 2**31 - 1  # the most that PostgreSQL's integer holds
@@ -38,10 +39,28 @@ def of_part(items: Sequence[T], total: int, window: Window) -> Page[T]:
     return Page(items=list(items), total=total, limit=window.limit, offset=window.offset)
 
 
-def of_query(db: orm.Session, query: Select[Any], window: Window, convert: Callable[[Any], T]) -> Page[T]:
-    total = db.scalar(query.with_only_columns(func.count(), maintain_column_froms=True).order_by(None)) or 0
-    rows = db.scalars(query.limit(window.limit).offset(window.offset)) if window.offset < total else ()
-    return of_part([convert(row) for row in rows], total, window)
+@functools.cache
+def plain(table: Any, deferred: bool = False) -> Select[Any]:
+    """A table's columns, for `rows`."""
+    columns = orm.class_mapper(table).column_attrs
+    return select(*(column.class_attribute for column in columns if deferred or not column.deferred))
+
+
+def rows(db: orm.Session, query: Executable, **parameters: object) -> list[Entry]:
+    """As dictionaries, which are much quicker to read than mapped objects."""
+    names = tuple((result := db.execute(query, parameters)).keys())
+    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+
+def of_query(db: orm.Session, query: Select[Any], window: Window, convert: Callable[[Entry], T]) -> Page[T]:
+    total = len(shown := rows(db, query.limit(window.limit).offset(window.offset)))
+    if window.offset or total == window.limit:
+        total = db.scalar(query.with_only_columns(func.count(), maintain_column_froms=True).order_by(None)) or 0
+    return of_part([convert(row) for row in shown], total, window)
+
+
+def newest_first(table: Any, *filters: ColumnElement[bool]) -> Select[Any]:
+    return plain(table).where(*filters).order_by(table.id.desc())
 
 
 def matching(*filters: tuple[orm.InstrumentedAttribute[Any], object]) -> list[ColumnElement[bool]]:
@@ -49,7 +68,7 @@ def matching(*filters: tuple[orm.InstrumentedAttribute[Any], object]) -> list[Co
     return [column == value for column, value in filters if value is not None]
 
 
-def by_id(db: orm.Session, table: type[Row], number: int, what: str) -> Row:
-    if not 0 < number <= MAX_ID or (row := db.get(table, number)) is None:
+def by_id(db: orm.Session, table: Any, number: int, what: str) -> Entry:
+    if not 0 < number <= MAX_ID or not (found := rows(db, plain(table, True).where(table.id == number))):
         raise NotFound(f"there is no {what} {number}")
-    return row
+    return found[0]

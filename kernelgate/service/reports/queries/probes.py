@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
-from sqlalchemy import func, orm, select
+from sqlalchemy import Text, cast, func, orm, select
 
+from kernelgate.service.core.report import Entry
 from kernelgate.service.reports.queries import paging, stacks
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
 from kernelgate.service.store.evidence import EvidenceStore
@@ -18,9 +19,9 @@ from kernelgate.status import Status
 
 class Probe(BaseModel):
     id: int
-    stack: str
-    run: int
-    feature: str
+    stack: str = Field(validation_alias="stack_id")
+    run: int = Field(validation_alias="run_id")
+    feature: str = Field(validation_alias="name")
     status: Status
     reason: str
     current: bool = Field(description="Whether this is the answer that counts for its stack and feature.")
@@ -34,8 +35,8 @@ class ProbeDetail(Probe):
 
 class Compile(BaseModel):
     id: int
-    run: int
-    feature: str
+    run: int = Field(validation_alias="run_id")
+    feature: str = Field(validation_alias="name")
     arch: str
     toolchain: str
     release: str
@@ -55,16 +56,16 @@ class Answer(NamedTuple):
     status: str
 
 
+# A catalogue changes only as its stack is seen, and probes are only added or retired.
+_SEEN = select(StackRow.id, cast(StackRow.last_seen, Text)).order_by(*stacks.ORDER)
+_TOTALS = select(select(func.max(ProbeRow.id)).correlate(None).scalar_subquery(), func.count()).where(~ProbeRow.retired)
 _answers: Memo[dict[str, Answer]] = Memo()
 _all_answers: Memo[dict[str, dict[str, Answer]]] = Memo()
 
 
 def current(db: orm.Session) -> dict[str, dict[str, Answer]]:
     """By stack, in `stacks.ORDER`, and then by feature: the answer that counts."""
-    # A catalogue changes only as its stack is seen, and probes are only added or retired.
-    seen = db.execute(select(StackRow.id, StackRow.last_seen).order_by(*stacks.ORDER)).all()
-    newest, count = select(func.max(ProbeRow.id)), select(func.count()).where(~ProbeRow.retired)
-    totals = db.execute(select(newest.scalar_subquery(), count.scalar_subquery())).one()
+    seen, totals = db.execute(_SEEN).all(), db.execute(_TOTALS).one()
 
     def by_stack() -> dict[str, dict[str, Answer]]:
         counted = select(ProbeRow.stack_id, func.count(), func.max(ProbeRow.id)).where(~ProbeRow.retired)
@@ -88,25 +89,24 @@ def page(
 ) -> Page[Probe]:
     """Newest first. With `superseded`, also those that no longer count."""
     answers = current(db)
-    query = select(ProbeRow).order_by(ProbeRow.id.desc())
+    query = paging.newest_first(ProbeRow)
     if superseded:
         filters = paging.matching((ProbeRow.stack_id, stack), (ProbeRow.name, feature), (ProbeRow.status, status))
-        return paging.of_query(db, query.where(*filters), window, lambda row: _probe(row, answers))
+        return paging.of_query(db, query.where(*filters), window, lambda row: Probe(**_marked(row, answers)))
     numbers = [
         answer.id
         for stack_id, found in answers.items()
         if stack in (None, stack_id)
         for name, answer in found.items()
-        if feature in (None, name) and status in (None, answer.status)
+        if (feature is None or name == feature) and (status is None or answer.status == status)
     ]
     shown = paging.of_list(sorted(numbers, reverse=True), window)
-    rows = db.scalars(query.where(ProbeRow.id.in_(shown.items)))
-    return paging.of_part([_probe(row, answers) for row in rows], shown.total, window)
+    rows = paging.rows(db, query.where(ProbeRow.id.in_(shown.items)))
+    return paging.of_part([Probe(**_marked(row, answers)) for row in rows], shown.total, window)
 
 
 def one(db: orm.Session, number: int) -> ProbeDetail:
-    row = paging.by_id(db, ProbeRow, number, "probe result")
-    return ProbeDetail(**dict(_probe(row, current(db))), details=row.details, output=row.output)
+    return ProbeDetail(**_marked(paging.by_id(db, ProbeRow, number, "probe result"), current(db)))
 
 
 def compiles(
@@ -125,12 +125,11 @@ def compiles(
         (CompileRow.toolchain, toolchain),
         (CompileRow.release, release),
     )
-    return paging.of_query(db, select(CompileRow).where(*filters).order_by(CompileRow.id.desc()), window, _compile)
+    return paging.of_query(db, paging.newest_first(CompileRow, *filters), window, Compile.model_validate)
 
 
 def one_compile(db: orm.Session, number: int) -> CompileDetail:
-    row = paging.by_id(db, CompileRow, number, "compile result")
-    return CompileDetail(**dict(_compile(row)), output=row.output)
+    return CompileDetail(**paging.by_id(db, CompileRow, number, "compile result"))
 
 
 def _read(db: orm.Session, stack: str) -> dict[str, Answer]:
@@ -140,19 +139,5 @@ def _read(db: orm.Session, stack: str) -> dict[str, Answer]:
     return {sys.intern(name): Answer(results[-1].id, sys.intern(results[-1].status)) for name, results in found.items()}
 
 
-def _probe(row: ProbeRow, answers: dict[str, dict[str, Answer]]) -> Probe:
-    return Probe(
-        id=row.id,
-        stack=row.stack_id,
-        run=row.run_id,
-        feature=row.name,
-        status=Status(row.status),
-        reason=row.reason,
-        current=answers.get(row.stack_id, {}).get(row.name) == (row.id, row.status),
-        at=row.at,
-    )
-
-
-def _compile(row: CompileRow) -> Compile:
-    same = ("id", "arch", "toolchain", "release", "loaded", "status", "reason", "at")
-    return Compile(run=row.run_id, feature=row.name, **{name: getattr(row, name) for name in same})
+def _marked(row: Entry, answers: dict[str, dict[str, Answer]]) -> Entry:
+    return row | {"current": answers.get(row["stack_id"], {}).get(row["name"]) == (row["id"], row["status"])}

@@ -1,6 +1,7 @@
 """Releases, with their notes, their API diffs and their verdicts."""
 
 import functools
+import itertools
 import string
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -81,14 +82,19 @@ class Listed(NamedTuple):
 
 # What two spellings of one version may differ in.
 _SPELLING = str.maketrans("", "", f"0.-_{string.ascii_letters}")
+_COUNTS = select(ReleaseRow.source_id, func.count()).group_by(ReleaseRow.source_id)
+# The ids are written into the query, since there may be more of them than it can have parameters.
+_CHOSEN = select(*(column for column in paging.plain(ReleaseRow).selected_columns if column.name != "wheel")).where(
+    ReleaseRow.id.in_(bindparam("ids", literal_execute=True))
+)
 _listed: Memo[list[Listed]] = Memo()
+_by_date: Memo[list[Listed]] = Memo()
 
 
 def listed(workspace: Workspace) -> dict[str, list[Listed]]:
     """Each source's releases, highest version first. No database can order versions, so the order is kept."""
     db = workspace.db
-    counted = select(ReleaseRow.source_id, func.count()).group_by(ReleaseRow.source_id)
-    counts = dict(db.execute(counted).all())
+    counts = dict(db.execute(_COUNTS).all())
     return {
         name: _listed.get(db, row.id, (row.last_success, counts.get(row.id)), functools.partial(_read, db, row))
         for name, row in sources.rows(db, workspace.watchlist.sources).items()
@@ -106,14 +112,17 @@ def page(
     """One source's by version, and several sources' by date; the newest first."""
     if source is not None:
         source_queries.require(workspace, source)
-    known = {
-        name: releases
-        for name, releases in listed(workspace).items()
-        if source in (None, name) and package in (None, workspace.watchlist.package_of(name))
-    }
-    chosen = [release for releases in known.values() for release in releases if channel in (None, release.channel)]
-    if source is None:
-        chosen.sort(key=lambda release: release.time, reverse=True)
+    known = listed(workspace)
+    names = {name for name in known if package in (None, workspace.watchlist.package_of(name))}
+
+    def by_date() -> list[Listed]:
+        return sorted(itertools.chain(*known.values()), key=lambda release: release.time, reverse=True)
+
+    chosen = (
+        _by_date.get(workspace.db, None, list(known.values()), by_date) if source is None else known.get(source, [])
+    )
+    if package is not None or channel is not None:
+        chosen = [release for release in chosen if release.source in names and channel in (None, release.channel)]
     shown = chosen[window.offset : window.offset + window.limit]
     return paging.of_part(_releases(workspace, shown, known), len(chosen), window)
 
@@ -181,19 +190,18 @@ def _same(stored: str, other: str) -> bool:
 
 
 def _releases(workspace: Workspace, shown: list[Listed], known: dict[str, list[Listed]]) -> list[Release]:
-    # The ids are written into the query, since there may be more of them than it can have parameters.
-    wanted = ReleaseRow.id.in_(bindparam("ids", [release.id for release in shown], literal_execute=True))
-    query = select(ReleaseRow).where(wanted).options(orm.defer(ReleaseRow.wheel))
-    rows = {row.id: row for row in workspace.db.scalars(query)}
-    latest = {(r.source, r.channel): r.id for name in {r.source for r in shown} for r in known[name][::-1] if r.live}
-    same = ("version", "channel", "yanked", "withdrawn", "published", "first_seen", "url", "builds")
+    rows = {row["id"]: row for row in paging.rows(workspace.db, _CHOSEN, ids=[release.id for release in shown])}
+    latest = {
+        next((one.id for one in known[source] if one.live and one.channel == channel), None)
+        for source, channel in {(release.source, release.channel) for release in shown}
+    }
     return [
         Release(
             source=release.source,
             package=workspace.watchlist.package_of(release.source),
-            latest=latest.get((release.source, release.channel)) == release.id,
-            components=rows[release.id].components or {},
-            **{name: getattr(rows[release.id], name) for name in same},
+            latest=release.id in latest,
+            components=rows[release.id].pop("components") or {},
+            **rows[release.id],
         )
         for release in shown
     ]

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Select, func, orm, select
+from sqlalchemy import func, orm, select
 
 from kernelgate.service.pipeline import pins
 from kernelgate.service.pipeline.upgrades.attempt import FAILED
@@ -19,6 +19,9 @@ from kernelgate.service.store.schema import FlipRow, LogRow, RunRow
 
 RunStatus = Literal["queued", "running", "done", "failed", "cancelled", "interrupted"]
 ACTIVE, ENDED = ("running", "queued"), ("done", "failed", "cancelled", "interrupted")
+# Every page asks these, and a query takes longer to build than to run.
+_ACTIVE = paging.plain(RunRow).where(RunRow.status.in_(ACTIVE)).order_by(RunRow.status.desc(), RunRow.id).limit(1)
+_LAST_END = select(func.max(RunRow.finished))
 
 
 class RunProgress(BaseModel):
@@ -44,7 +47,7 @@ class Run(BaseModel, from_attributes=True):
     cancelled_why: str | None
 
 
-class LogLine(BaseModel, from_attributes=True):
+class LogLine(BaseModel):
     id: int
     text: str
     at: datetime
@@ -80,7 +83,7 @@ def page(
 ) -> Page[Run]:
     """Newest first."""
     filters = paging.matching((RunRow.status, status), (RunRow.command, command), (RunRow.trigger, trigger))
-    return paging.of_query(db, select(RunRow).where(*filters).order_by(RunRow.id.desc()), window, Run.model_validate)
+    return paging.of_query(db, paging.newest_first(RunRow, *filters), window, Run.model_validate)
 
 
 def one(db: orm.Session, number: int) -> Run:
@@ -89,17 +92,17 @@ def one(db: orm.Session, number: int) -> Run:
 
 def active(db: orm.Session) -> Run | None:
     """The one that is running, or else the first in the queue."""
-    return _first(db, select(RunRow).where(RunRow.status.in_(ACTIVE)).order_by(RunRow.status.desc(), RunRow.id))
+    return next(map(Run.model_validate, paging.rows(db, _ACTIVE)), None)
 
 
 def last(db: orm.Session, command: str, statuses: Collection[str]) -> Run | None:
-    query = select(RunRow).filter_by(command=command).where(RunRow.status.in_(statuses))
-    return _first(db, query.order_by(RunRow.id.desc()))
+    query = paging.newest_first(RunRow, RunRow.command == command, RunRow.status.in_(statuses)).limit(1)
+    return next(map(Run.model_validate, paging.rows(db, query)), None)
 
 
 def last_ended(db: orm.Session) -> str:
     """A mark that changes whenever a run ends. Empty until one has."""
-    return str(db.scalar(select(func.max(RunRow.finished))) or "")
+    return str(db.scalar(_LAST_END) or "")
 
 
 def tried(db: orm.Session, numbers: Sequence[int]) -> dict[int, Tried]:
@@ -132,11 +135,7 @@ def counts(db: orm.Session) -> dict[tuple[str, str], int]:
 
 def logs(db: orm.Session, number: int, window: Window = FIRST, *, after: int = 0) -> Page[LogLine]:
     """Oldest first. `after` is the id of the last line that the caller has."""
-    paging.by_id(db, RunRow, number, "run")
-    query = select(LogRow).where(LogRow.run_id == number, LogRow.id > after).order_by(LogRow.id)
-    return paging.of_query(db, query, window, LogLine.model_validate)
-
-
-def _first(db: orm.Session, query: Select[Any]) -> Run | None:
-    row = db.scalar(query.limit(1))
-    return row and Run.model_validate(row)
+    query = paging.plain(LogRow).where(LogRow.run_id == number, LogRow.id > after).order_by(LogRow.id)
+    if not (found := paging.of_query(db, query, window, LogLine.model_validate)).total:
+        paging.by_id(db, RunRow, number, "run")
+    return found

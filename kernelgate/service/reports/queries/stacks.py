@@ -5,20 +5,26 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, Field
-from sqlalchemy import func, orm, select
+from sqlalchemy import Text, cast, func, orm, select
 
 from kernelgate.service.core.errors import NotFound
 from kernelgate.service.core.records import Catalogue
+from kernelgate.service.core.report import Entry
 from kernelgate.service.reports.queries import paging
 from kernelgate.service.reports.queries.paging import FIRST, Page, Window
+from kernelgate.service.store.memo import Memo
 from kernelgate.service.store.schema import NodeRow, StackRow
 
 # Installed stacks come before candidates, and the latest first.
 ORDER = (StackRow.candidate.is_not(None), StackRow.last_seen.desc(), StackRow.id)
 
 _NAMED_NODES = 3
-# Every page lists the stacks, and plain rows are much quicker to read than mapped ones.
-_LISTED = orm.Bundle[Any]("stack", StackRow.id, StackRow.description, StackRow.candidate, StackRow.last_seen)
+_LISTED = select(StackRow.id, StackRow.description, StackRow.candidate, StackRow.last_seen).order_by(*ORDER)
+_AS_TEXT = _LISTED.with_only_columns(*(cast(column, Text) for column in _LISTED.selected_columns))
+_PLACE = func.row_number().over(partition_by=NodeRow.stack_id, order_by=NodeRow.name).label("place")
+_TOTAL = func.count().over(partition_by=NodeRow.stack_id).label("total")
+_RANKED = select(NodeRow.stack_id, NodeRow.name, _PLACE, _TOTAL).where(NodeRow.present).subquery()
+_FIRST_NODES = select(_RANKED).where(_RANKED.c.place <= _NAMED_NODES).order_by(_RANKED.c.place)
 
 
 class Node(BaseModel):
@@ -50,26 +56,29 @@ class StackDetail(Stack):
     ops: dict[str, list[str]] = Field(description="Each op's variants.")
 
 
+_every: Memo[list[Stack]] = Memo()
+
+
 def page(db: orm.Session, own: Sequence[str], window: Window = FIRST, *, candidate: bool | None = None) -> Page[Stack]:
-    query = select(_LISTED)
-    if candidate is not None:
-        query = query.where(StackRow.candidate.is_not(None) if candidate else StackRow.candidate.is_(None))
-    query = query.order_by(StackRow.id.not_in(own), *ORDER)
-    present = _present(db)
-    return paging.of_query(db, query, window, lambda row: _stack(row, own, present))
+    return paging.of_list([one for one in every(db, own) if candidate in (None, one.candidate is not None)], window)
 
 
 def every(db: orm.Session, own: Sequence[str] = ()) -> list[Stack]:
-    """`own` first, and then in `ORDER`."""
-    return page(db, own, paging.ALL).items
+    """`own` first, and then in `ORDER`. Most pages list them, so they are shared, and nobody may change one."""
+    present = _present(db)
+
+    def read() -> list[Stack]:
+        return sorted((_stack(row, own, present) for row in paging.rows(db, _LISTED)), key=lambda stack: not stack.own)
+
+    return _every.get(db, bool(own), (db.execute(_AS_TEXT).all(), present, tuple(own)), read)
 
 
 def one(db: orm.Session, own: Sequence[str], stack_id: str) -> StackDetail:
-    row = db.get_one(StackRow, known(db, stack_id))
-    catalogue = Catalogue.model_validate(row.catalogue)
+    [row] = paging.rows(db, paging.plain(StackRow).filter_by(id=known(db, stack_id)))
+    catalogue = Catalogue.model_validate(row["catalogue"])
     return StackDetail(
         **dict(_stack(row, own, _present(db))),
-        loaded=row.loaded,
+        loaded=row["loaded"],
         features=[feature.name for feature in catalogue.features],
         ops={op.name: [variant.name for variant in op.variants] for op in catalogue.ops},
     )
@@ -77,11 +86,11 @@ def one(db: orm.Session, own: Sequence[str], stack_id: str) -> StackDetail:
 
 def nodes(db: orm.Session, stack_id: str, window: Window = FIRST, *, name: str = "") -> Page[Node]:
     """Those that have it now come first."""
-    query = select(NodeRow).filter_by(stack_id=known(db, stack_id))
+    query = paging.plain(NodeRow).filter_by(stack_id=known(db, stack_id))
     if name:
         query = query.where(NodeRow.name.icontains(name, autoescape=True))
     query = query.order_by(NodeRow.present.desc(), NodeRow.name, NodeRow.cluster)
-    return paging.of_query(db, query, window, lambda row: Node.model_validate(row, from_attributes=True))
+    return paging.of_query(db, query, window, Node.model_validate)
 
 
 def count(db: orm.Session) -> int:
@@ -113,23 +122,12 @@ def answering(db: orm.Session, own: Sequence[str]) -> list[str]:
 
 def _present(db: orm.Session) -> dict[str, tuple[int, list[str]]]:
     """For each stack, how many nodes have it and the first few. A page needn't read a row for every node."""
-    place = func.row_number().over(partition_by=NodeRow.stack_id, order_by=NodeRow.name).label("place")
-    total = func.count().over(partition_by=NodeRow.stack_id).label("total")
-    ranked = select(NodeRow.stack_id, NodeRow.name, place, total).where(NodeRow.present).subquery()
     found: dict[str, tuple[int, list[str]]] = {}
-    for row in db.execute(select(ranked).where(ranked.c.place <= _NAMED_NODES).order_by(ranked.c.place)):
+    for row in db.execute(_FIRST_NODES):
         found.setdefault(row.stack_id, (row.total, []))[1].append(row.name)
     return found
 
 
-def _stack(row: StackRow, own: Sequence[str], present: Mapping[str, tuple[int, list[str]]]) -> Stack:
-    count, names = present.get(row.id, (0, []))
-    return Stack(
-        id=row.id,
-        description=row.description,
-        candidate=row.candidate,
-        own=row.id in own,
-        last_seen=row.last_seen,
-        node_count=count,
-        nodes=names,
-    )
+def _stack(row: Entry, own: Sequence[str], present: Mapping[str, tuple[int, list[str]]]) -> Stack:
+    count, names = present.get(row["id"], (0, []))
+    return Stack(**row, own=row["id"] in own, node_count=count, nodes=names)

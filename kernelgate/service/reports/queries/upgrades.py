@@ -8,23 +8,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Literal
 
-from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, Field
-from sqlalchemy import orm, select
+from sqlalchemy import bindparam, orm, select
 
 from kernelgate.service.core import markup
+from kernelgate.service.core.report import Entry
 from kernelgate.service.pipeline.upgrades.attempt import TRIED
 from kernelgate.service.pipeline.upgrades.verdict import REGRESSIONS, Answer
 from kernelgate.service.pipeline.workload_choice import TYPED
-from kernelgate.service.reports.queries import releases, stacks, verdicts
+from kernelgate.service.reports.queries import paging, releases, stacks, verdicts
 from kernelgate.service.reports.queries.stacks import Stack
-from kernelgate.service.reports.queries.verdicts import Listings, Standing, VerdictDetail
+from kernelgate.service.reports.queries.verdicts import Standing, VerdictDetail, is_newer
 from kernelgate.service.store.schema import AttemptRow, StackRow, now
 from kernelgate.service.workspace import Workspace
 
 RECENT = timedelta(days=30)
 _MOST_ATTEMPTS = 8  # at one candidate, that are weighed
 _ORDER = ("wait", "upgrade", "unfinished", "untried", "yanked", "withdrawn", "installed", "older")
+_ATTEMPTS = select(AttemptRow.candidate, AttemptRow.id, AttemptRow.against).order_by(AttemptRow.id.desc())
+_PACKAGES = select(StackRow.catalogue["installed"]).filter_by(id=bindparam("id"))
+_Installed = Mapping[str, Mapping[str, str]]  # by stack and package
 
 
 class Upgrade(BaseModel):
@@ -62,19 +65,18 @@ def answers(
     `most` limits how many of the former are read. The releases to wait with come first, and then those to upgrade to.
     """
     db, ids, since = workspace.db, {stack.id for stack in chosen}, since or now() - RECENT
-    attempts: dict[tuple[str, str], list[tuple[int, datetime]]] = {}
-    query = select(AttemptRow.id, AttemptRow.candidate, AttemptRow.against, AttemptRow.at)
-    for row in db.execute(query.order_by(AttemptRow.id.desc())):
-        if ids.intersection(row.against.split()):
-            attempts.setdefault((row.candidate, row.against), []).append((row.id, row.at))
     installed = {stack.id: _packages(db, stack) for stack in chosen}
     newest = _newest(workspace, chosen, installed)
     leading = {one.candidate for one in newest}
-    keys = [key for key, made in attempts.items() if key[0] in leading or made[0][1] >= since]
+    recent = select(AttemptRow.candidate).where(AttemptRow.at >= since).correlate(None)
+    query = _ATTEMPTS.where(AttemptRow.candidate.in_(leading) | AttemptRow.candidate.in_(recent))
+    attempts: dict[tuple[str, str], list[Entry]] = {}
+    for row in paging.rows(db, query.add_columns(AttemptRow.at)):
+        if ids.intersection(row["against"].split()):
+            attempts.setdefault((row["candidate"], row["against"]), []).append(row)
+    keys = [key for key, made in attempts.items() if key[0] in leading or made[0]["at"] >= since]
     keys = [key for key in keys if key[0] in leading] + [key for key in keys if key[0] not in leading][:most]
-    listings = verdicts.listings_of(db, [candidate for candidate, _ in keys])
-    words = (last_word(db, [number for number, _ in attempts[key]], listings) for key in keys)
-    found = [_of_verdict(verdict, installed) for verdict in words if verdict]
+    found = _answered(db, [[row["id"] for row in attempts[key]] for key in keys], installed)
     tried = [verdicts.releases_in(one.candidate) for one in found]
     found += [one for one in newest if verdicts.releases_in(one.candidate) not in tried]
     return sorted(found, key=lambda one: _ORDER.index(one.outcome))
@@ -82,7 +84,7 @@ def answers(
 
 def of_release(db: orm.Session, candidate: str, stack: Stack | None) -> Upgrade | None:
     """The answer on this stack, or else on the stacks that it was last tried on. None if it never was."""
-    return next(_of_releases(db, [candidate], stack), None)
+    return next(iter(_of_releases(db, [candidate], stack)), None)
 
 
 def answering(db: orm.Session, candidates: Iterable[str], stack: Stack | None) -> dict[str, VerdictDetail]:
@@ -91,26 +93,34 @@ def answering(db: orm.Session, candidates: Iterable[str], stack: Stack | None) -
     return {one.candidate: one.verdict.model_copy(update={"standing": one.standing}) for one in found if one.verdict}
 
 
-def _of_releases(db: orm.Session, candidates: Sequence[str], stack: Stack | None) -> Iterator[Upgrade]:
-    query = select(AttemptRow.candidate, AttemptRow.id, AttemptRow.against).where(AttemptRow.candidate.in_(candidates))
+def _of_releases(db: orm.Session, candidates: Sequence[str], stack: Stack | None) -> list[Upgrade]:
     attempts: dict[str, list[tuple[int, str]]] = {}
-    for candidate, number, against in db.execute(query.order_by(AttemptRow.id.desc())):
+    for candidate, number, against in db.execute(_ATTEMPTS.where(AttemptRow.candidate.in_(candidates))):
         attempts.setdefault(candidate, []).append((number, against))
-    listings, installed = verdicts.listings_of(db, list(attempts)), {stack.id: _packages(db, stack)} if stack else {}
+    groups = []
     for made in attempts.values():
         chosen = next((against for _, against in made if stack and stack.id in against.split()), made[0][1])
-        if verdict := last_word(db, [number for number, against in made if against == chosen], listings):
-            yield _of_verdict(verdict, installed)
+        groups.append([number for number, against in made if against == chosen])
+    return _answered(db, groups, {stack.id: _packages(db, stack)} if stack and groups else {})
 
 
-def last_word(db: orm.Session, newest_first: Sequence[int], listings: Listings | None = None) -> VerdictDetail | None:
+def _answered(db: orm.Session, groups: Sequence[Sequence[int]], installed: _Installed) -> list[Upgrade]:
+    return [_of_verdict(word, installed) for word in _last_words(db, groups) if word]
+
+
+def last_word(db: orm.Session, newest_first: Sequence[int]) -> VerdictDetail | None:
     """Of some attempts at one candidate against the same stacks, the one that answers for it."""
-    rows = (db.get_one(AttemptRow, number) for number in reversed(newest_first[:_MOST_ATTEMPTS]))
-    word = None
-    for verdict in (verdicts.of_row(db, row, listings) for row in rows if not verdicts.is_mistaken(db, row)):
-        if word is None or _overrules(verdict, word):
-            word = verdict
-    return word
+    return next(_last_words(db, [newest_first]))
+
+
+def _last_words(db: orm.Session, groups: Sequence[Sequence[int]]) -> Iterator[VerdictDetail | None]:
+    found = verdicts.whole(db, [number for group in groups for number in group[:_MOST_ATTEMPTS]])
+    for group in groups:
+        word = None
+        for verdict in (found[number] for number in reversed(group[:_MOST_ATTEMPTS])):
+            if not verdicts.is_mistaken(db, verdict) and (word is None or _overrules(verdict, word)):
+                word = verdict
+        yield word
 
 
 def decision(found: Sequence[Upgrade]) -> str:
@@ -147,7 +157,7 @@ def _overrules(later: VerdictDetail, earlier: VerdictDetail) -> bool:
     return has_ops and set(new["left_out"]) <= set(old["left_out"])
 
 
-def _of_verdict(verdict: VerdictDetail, installed: Mapping[str, Mapping[str, str]]) -> Upgrade:
+def _of_verdict(verdict: VerdictDetail, installed: _Installed) -> Upgrade:
     about = {name: getattr(verdict, name) for name in ("candidate", "against", "answer", "standing", "summary")}
     if verdict.standing == "newer" and (standing := _since_installed(verdict, installed)):
         what = "Installed: it is what you have now" if standing == "installed" else "Older: you have a later release"
@@ -155,18 +165,18 @@ def _of_verdict(verdict: VerdictDetail, installed: Mapping[str, Mapping[str, str
     return Upgrade(**about, verdict=verdict)
 
 
-def _since_installed(verdict: VerdictDetail, installed: Mapping[str, Mapping[str, str]]) -> Standing | None:
+def _since_installed(verdict: VerdictDetail, installed: _Installed) -> Standing | None:
     """A stack keeps its id, and so its verdicts, when a package that isn't part of that id is upgraded."""
     named, changed, leads = verdicts.releases_in(verdict.candidate), verdict.findings["changed"], []
     for stack, (package, version) in itertools.product(verdict.against, named):
         has = installed.get(stack, {}).get(package)
-        if has is None or has == changed.get(package, {}).get("old") or _is_newer(str(version), has):
+        if has is None or has == changed.get(package, {}).get("old") or is_newer(str(version), has):
             return None
-        leads.append(_is_newer(has, str(version)))
+        leads.append(is_newer(has, str(version)))
     return None if not leads else "older" if any(leads) else "installed"
 
 
-def _newest(workspace: Workspace, chosen: Sequence[Stack], installed: Mapping[str, Mapping[str, str]]) -> list[Upgrade]:
+def _newest(workspace: Workspace, chosen: Sequence[Stack], installed: _Installed) -> list[Upgrade]:
     """Each source's latest release where it is newer than a stack's, as if it hadn't been tried."""
     watchlist, found = workspace.watchlist, dict[str, Upgrade]()
     listed = releases.listed(workspace)
@@ -175,7 +185,7 @@ def _newest(workspace: Workspace, chosen: Sequence[Stack], installed: Mapping[st
         if not (latest := next((one for one in live if one.channel == "stable"), next(iter(live), None))):
             continue
         has = {stack.id: (stack.description | dict(installed[stack.id])).get(package, "") for stack in chosen}
-        if behind := {stack: version for stack, version in has.items() if _is_newer(latest.version, version)}:
+        if behind := {stack: version for stack, version in has.items() if is_newer(latest.version, version)}:
             summary = f"Unfinished: it hasn't been tried. You have {' or '.join(dict.fromkeys(behind.values()))}."
             about = {"candidate": f"{package}=={latest.version}", "summary": summary, "source": source}
             untried = Upgrade(**about, against=list(behind), answer="unfinished", standing="newer", verdict=None)
@@ -185,11 +195,4 @@ def _newest(workspace: Workspace, chosen: Sequence[Stack], installed: Mapping[st
 
 def _packages(db: orm.Session, stack: Stack) -> dict[str, str]:
     """What its environment had at the last look."""
-    return db.scalar(select(StackRow.catalogue["installed"]).filter_by(id=stack.id)) or {}
-
-
-def _is_newer(version: str, than: str) -> bool:
-    try:
-        return Version(Version(version).public) > Version(Version(than).public)
-    except InvalidVersion:
-        return False
+    return db.scalar(_PACKAGES, {"id": stack.id}) or {}

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, Field
-from sqlalchemy import orm, select
+from sqlalchemy import func, orm, select
 
 from kernelgate.service.core.report import Entry
 from kernelgate.service.core.tunings import Outcome, Tuning
@@ -79,6 +79,11 @@ class Comparison(BaseModel):
 
 _briefs: Memo[Brief] = Memo()
 _comparisons: Memo[list[Comparison]] = Memo()
+_filed: Memo[dict[str, list[Comparison]]] = Memo()
+# Attempts are only added, and one that was tried never changes.
+_LAST = select(AttemptRow.at, select(func.count()).select_from(AttemptRow).scalar_subquery()).order_by(
+    AttemptRow.id.desc()
+)
 
 
 def id_of(name: str | None, command: str) -> str:
@@ -108,7 +113,11 @@ def tuning(db: orm.Session, number: int) -> Tuned:
 
 
 def comparisons(db: orm.Session) -> dict[str, list[Comparison]]:
-    """By workload, the latest for each candidate and stack, oldest first."""
+    """By workload, the latest for each candidate and stack, oldest first. Nobody may change them."""
+    return _filed.get(db, None, db.execute(_LAST.limit(1)).all(), lambda: _file(db))
+
+
+def _file(db: orm.Session) -> dict[str, list[Comparison]]:
     latest: dict[tuple[str, str, str], Comparison] = {}
     for number, at in db.execute(select(AttemptRow.id, AttemptRow.at).filter_by(status=TRIED)).all():
         for one in _comparisons.get(db, number, at, functools.partial(_compared, db, number)):
@@ -121,7 +130,7 @@ def comparisons(db: orm.Session) -> dict[str, list[Comparison]]:
 
 
 def _compared(db: orm.Session, number: int) -> list[Comparison]:
-    row = db.get_one(AttemptRow, number)
+    row = db.get_one(AttemptRow, number, options=[orm.undefer(AttemptRow.details)])
     verdict = _sendable(row.details) if row.details.get("workloads") else {}
     counterparts = {one["installed"]: one["candidate"] for one in verdict.get("stacks", ())}
     return [

@@ -150,4 +150,5 @@ def _one_stack(service: Service, workspace: Workspace, named: str | None) -> str
 
 
 def _change(workspace: Workspace, recorded: Sequence[FlipRow]) -> Change:
-    return Change(flag=flags.flag(flags.after(workspace.db, recorded)), flips=[flags.flip(row) for row in recorded])
+    flips = [flags.Flip.model_validate(row) for row in recorded]
+    return Change(flag=flags.flag(flags.after(workspace.db, recorded)), flips=flips)

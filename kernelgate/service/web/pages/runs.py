@@ -34,19 +34,19 @@ def all_runs(view: CurrentView, offset: Offset = 0) -> Response:
 def run(view: CurrentView, number: Id, offset: Offset | None = None) -> Response:
     db = view.workspace.db
     found = runs.one(db, number)
-    if offset is None:
-        offset = max(0, runs.logs(db, number, Window(limit=1)).total - _LINES)
-    log = view.pager(runs.logs(db, number, Window(_LINES, offset)))
+    log = runs.logs(db, number, Window(_LINES, offset or 0))
+    if offset is None and log.total > _LINES:
+        log = runs.logs(db, number, Window(_LINES, log.total - _LINES))
     tried = runs.tried(db, [number])[number]
     listed = [*tried.regressed, *tried.others]
     return view.render(
         "run.html",
         run=found,
         is_active=found.status in runs.ACTIVE,
-        window=log,
+        window=view.pager(log),
         tried=tried,
         verdicts=listed,
-        detailed={one.id: verdicts.one(db, one.id) for one in listed[:_DETAILED]},
+        detailed=verdicts.whole(db, [one.id for one in listed[:_DETAILED]]),
         changes=runs.changes(db, number),
         tunings=workloads.of_run(db, number),
         most=_CHANGES,

@@ -1,5 +1,7 @@
 """Schedules in words, where the API has their names and cron lines."""
 
+import functools
+
 from cronsim import CronSim
 
 from kernelgate.service.config import cron
@@ -63,5 +65,6 @@ def _in_words(line: str) -> str:
     return _WORD_OF[line].capitalize() if line in _WORD_OF else _explained(line)
 
 
+@functools.lru_cache
 def _explained(line: str) -> str:
     return CronSim(line, now()).explain()

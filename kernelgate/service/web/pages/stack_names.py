@@ -1,5 +1,6 @@
 """Stacks by names that people can tell apart."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -41,7 +42,7 @@ class Named(Stack):
         """Its name among stacks that all have the same device."""
         return self.software + (" (candidate)" if self.candidate else "")
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         return f"{self.short_device}, {self.on_its_device}"
 
@@ -67,7 +68,7 @@ def name_all(stacks: Sequence[Stack], own: Sequence[str]) -> dict[str, Named]:
     found = {stack.id: Named(**vars(stack), elsewhere=bool(own) and not stack.own) for stack in stacks}
     by_label = defaultdict(list)
     for stack in found.values():
-        by_label[stack.label].append(stack)
+        by_label[stack.short_device, stack.on_its_device].append(stack)
     for stack in (stack for alike in by_label.values() for stack in alike if len(alike) > 1):
         stack.twin = True
     return found

@@ -1,5 +1,6 @@
 """Tables that a narrow screen shows as a list, with each cell under its column's heading."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from markupsafe import Markup
 _ROW, _CELL = re.compile(r"(?=<tr\b)"), re.compile(r"<t[dh]\b")
 
 
+@functools.lru_cache
 def label(heading: str) -> Markup:
     """The attribute from which the style sheet takes a cell's heading."""
     return Markup(' data-label="{}"').format(heading)

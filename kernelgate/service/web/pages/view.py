@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -18,17 +18,21 @@ from kernelgate.service.pipeline.upgrades import verdict_text
 from kernelgate.service.reports.queries import ops, paging, releases, runs, stacks, workload_index
 from kernelgate.service.reports.queries.paging import MAX_ID, Page, Window
 from kernelgate.service.reports.queries.releases import Listed
+from kernelgate.service.scheduler.service import Service
 from kernelgate.service.store import pinning
+from kernelgate.service.store.memo import Memo
 from kernelgate.service.store.schema import now
 from kernelgate.service.web import safety
-from kernelgate.service.web.deps import CurrentService, CurrentWorkspace, Who
+from kernelgate.service.web.deps import CurrentService
 from kernelgate.service.web.pages import charts, schedule_words, stack_names, tables, wording
 from kernelgate.service.web.pages.stack_names import Named
+from kernelgate.service.workspace import Workspace
 
 _HERE = Path(__file__).parent
 _SECTIONS = ("Workloads", "Features", "Ops", "Releases", "Benchmarks", "Stacks", "Runs", "Events")
 _FILTERS = """address ago as_typed badge breakable day duration gained micro minute of outcome percent quoted rate
     second size times together"""
+_named: Memo[dict[str, Named]] = Memo()
 
 Offset = Annotated[int, Query(ge=0, le=MAX_ID)]
 
@@ -45,9 +49,8 @@ class Pager(NamedTuple):
 @dataclass
 class View:
     request: Request
-    service: CurrentService
-    workspace: CurrentWorkspace
-    who: Who
+    service: Service
+    workspace: Workspace
 
     def __post_init__(self) -> None:
         # Read before all else, so that a page that says no run is active has the last run's results.
@@ -73,14 +76,19 @@ class View:
         return str(self.request.scope["path"])
 
     @property
+    def who(self) -> str:
+        return str(self.request.state.who)
+
+    @property
     def signed_in(self) -> bool:
         return safety.needs_token(self.request)
 
     @functools.cached_property
     def stacks(self) -> dict[str, Named]:
         """This machine's first, and candidates last."""
-        own = self.service.own_stacks
-        return stack_names.name_all(stacks.every(self.workspace.db, own), own)
+        db, own = self.workspace.db, self.service.own_stacks
+        known = stacks.every(db, own)
+        return _named.get(db, None, (known, bool(own)), lambda: stack_names.name_all(known, own))
 
     @functools.cached_property
     def releases(self) -> dict[str, list[Listed]]:
@@ -89,8 +97,7 @@ class View:
     def stack(self, stack_id: str | None) -> Named | None:
         if stack_id:
             return self.stacks[stacks.known(self.workspace.db, stack_id)]
-        installed = [stack for stack in self.stacks.values() if not stack.candidate]
-        with_gpu = (stack for stack in installed if stack.has_gpu)
+        with_gpu = (stack for stack in self.stacks.values() if stack.has_gpu and not stack.candidate)
         return next(with_gpu, None) or next(iter(self.stacks.values()), None)
 
     def actor(self, given: str) -> str:
@@ -113,7 +120,12 @@ class View:
         return render(template, frame=self, **context)
 
 
-CurrentView = Annotated[View, Depends()]
+def _view(request: Request, service: CurrentService) -> Iterator[View]:
+    with service.workspace() as workspace:  # not `CurrentWorkspace`, which would take one more turn of a thread
+        yield View(request, service, workspace)
+
+
+CurrentView = Annotated[View, Depends(_view, scope="function")]
 
 
 def render(template: str, code: int = 200, **context: Any) -> HTMLResponse:
@@ -158,6 +170,7 @@ def _environment() -> jinja2.Environment:
         "url": wording.url,
         "verdict_text": verdict_text,
         "version": kernelgate.__version__,
+        "when": wording.when,
         "workload_id": workload_index.id_of,
     }
     return environment

@@ -46,6 +46,7 @@ def badge(status: str, words: str = "") -> Markup:
     return template.format(*look(status), words or status)
 
 
+@functools.lru_cache(maxsize=1024)
 def breakable(name: str) -> Markup:
     """A long name wraps between its parts."""
     return Markup("<wbr>").join(re.split(r"(?<=[._])(?=[^._])", name))
@@ -112,6 +113,13 @@ def gained(gains: Sequence[Gain]) -> str:
 
 def of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def when(time: datetime | None) -> Markup:
+    """Not a macro, since a list has one in each row. No part of a time needs escaping."""
+    if not time:
+        return Markup('<span class="muted">never</span>')
+    return Markup(f'<time datetime="{time.isoformat()}" title="{minute(time)} UTC">{ago(time)}</time>')
 
 
 def ago(time: datetime) -> str:
