@@ -44,7 +44,7 @@ def _file_of(error: OSError) -> str:
 
 def main() -> None:
     # Imports make many objects and little garbage. Searching them, as they load and at exit, only slows a short run.
-    gc.set_threshold(100_000)
+    gc.set_threshold(300_000)
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children and scratch files are cleaned up
     for stream in (sys.stdout, sys.stderr):

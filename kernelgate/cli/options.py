@@ -13,6 +13,7 @@ from kernelgate.service.core.errors import BadInput, Unfinished
 
 if TYPE_CHECKING:
     from kernelgate.service.execution.host import Host
+    from kernelgate.service.run import Run
     from kernelgate.service.upstream.locate import Locator
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
@@ -45,6 +46,26 @@ FindLinks = Annotated[
 
 
 @contextlib.contextmanager
+def open_run(
+    watchlist: Path | None,
+    python: str | None = None,
+    specs: list[str] | None = None,
+    find_links: list[Path] | None = None,
+    offline: bool = False,
+) -> Iterator["Run"]:
+    """The command's run, which has its `workspace`."""
+    from kernelgate.service.run import Run
+    from kernelgate.service.workspace import Options, open_workspace
+
+    options = Options(python, specs or (), find_links or (), offline)
+    try:
+        with contextlib.closing(terminal.Bars()) as bars, open_workspace(watchlist, options) as workspace:
+            yield Run(workspace, bars)
+    except KeyboardInterrupt:
+        raise Unfinished("interrupted; the next run goes on from the evidence gathered so far") from None
+
+
+@contextlib.contextmanager
 def open_host(
     watchlist: Path | None,
     python: str | None = None,
@@ -54,15 +75,9 @@ def open_host(
 ) -> Iterator["Host"]:
     """The command's host, which has its `run` and its `workspace`."""
     from kernelgate.service.pipeline.hosts import host_for
-    from kernelgate.service.run import Run
-    from kernelgate.service.workspace import Options, open_workspace
 
-    options = Options(python, specs or (), find_links or (), offline)
-    try:
-        with contextlib.closing(terminal.Bars()) as bars, open_workspace(watchlist, options) as workspace:
-            yield host_for(Run(workspace, bars))
-    except KeyboardInterrupt:
-        raise Unfinished("interrupted; the next run goes on from the evidence gathered so far") from None
+    with open_run(watchlist, python, specs, find_links, offline) as run:
+        yield host_for(run)
 
 
 def open_locator(

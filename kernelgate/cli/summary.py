@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from kernelgate.cli.terminal import line, table
 from kernelgate.flags import graphs
-from kernelgate.service.core import pairing
 from kernelgate.service.core.errors import UNREACHABLE
 from kernelgate.service.core.report import Entry, Report
 from kernelgate.status import FAILURES, Status
@@ -114,6 +113,8 @@ def _benchmark(row: Entry) -> tuple[str, str, str]:
 
 def _gain(reruns: Sequence[Entry]) -> str:
     """One case's own figures, as `report` has them: a mean would agree with no pair of times."""
+    from kernelgate.service.core import pairing
+
     least = min(reruns, key=lambda rerun: rerun["speedup"])
     figures = (least[key] for key in ("speedup", "low", "high", "before_microseconds", "microseconds"))
     among = f", the least of {len(reruns)} cases" if len(reruns) > 1 else ""

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sqlalchemy import Engine, orm
 
@@ -25,7 +26,9 @@ from kernelgate.service.config.watchlist import Loaded, Source, Watchlist
 from kernelgate.service.core.errors import BadInput, suggest
 from kernelgate.service.store import database
 from kernelgate.service.upstream import cuda_sources, pip_config
-from kernelgate.service.upstream.locate import Locator
+
+if TYPE_CHECKING:
+    from kernelgate.service.upstream.locate import Locator
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ class Workspace:
         return interpreter.choose(self.options.python, self.loaded)
 
     @cached_property
-    def locator(self) -> Locator:
+    def locator(self) -> "Locator":
+        from kernelgate.service.upstream.locate import Locator  # it is slow to import, and a poll needs none
+
         return Locator(self.loaded, self.home, self.options.find_links, self.options.offline, self.options.python)
 
     def source(self, name: str) -> Source:

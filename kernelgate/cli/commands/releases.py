@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from kernelgate.cli import release_views, summary, terminal
-from kernelgate.cli.options import FindLinks, Json, Offline, Python, Strict, Watchlist, open_host, open_locator
+from kernelgate.cli.options import (
+    FindLinks,
+    Json,
+    Offline,
+    Python,
+    Strict,
+    Watchlist,
+    open_host,
+    open_locator,
+    open_run,
+)
 from kernelgate.cli.registry import command
 from kernelgate.service.core.errors import BadInput
 
@@ -27,13 +37,17 @@ def poll(
     json: Json = False,
 ) -> None:
     """Ask the sources for new releases."""
-    from kernelgate.service.execution import installed_cuda
     from kernelgate.service.pipeline import poll as polling
+    from kernelgate.service.upstream import cuda_sources
 
-    with open_host(watchlist) as host:
-        installed_cuda.follow_here(host)
-        polling.poll(host.run, sources or (), offline=offline)
-    report = host.run.report
+    with open_run(watchlist) as run:
+        if cuda_sources.bear_on(run.workspace.watchlist):  # only then is a host needed, which is slow to import
+            from kernelgate.service.execution import installed_cuda
+            from kernelgate.service.pipeline.hosts import host_for
+
+            installed_cuda.follow_here(host_for(run))
+        polling.poll(run, sources or (), offline=offline)
+    report = run.report
     if json:
         terminal.dump(
             {"events": report.releases, "leads": report.leads, "stale": report.stale, "errors": report.errors}

@@ -46,6 +46,7 @@ def serve(
 
         def ready() -> None:
             gc.freeze()  # what the imports made is never garbage, and searching it would hold up requests
+            gc.set_threshold(20_000)  # so that each search is short
             service.start()
             threading.Thread(target=app.warm_up, args=(service,), daemon=True).start()
             # Requests queue meanwhile, so that a restart doesn't leave the first of them with no stack to answer for.

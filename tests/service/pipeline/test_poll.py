@@ -25,6 +25,14 @@ def watch(tmp_path, upstream):
     return build
 
 
+def test_polling_loads_no_host_unless_a_source_follows_cuda(project):
+    project.write("watchlist.yaml", "sources: {demo: {kind: folder, package: demo, path: .}}")
+    program = "from kernelgate.cli.main import app, sys; app(['poll'], standalone_mode=False); print(*sys.modules)"
+    loaded = set(project.python(program).stdout.split())
+    assert "kernelgate.service.pipeline.poll" in loaded
+    assert not loaded & {f"kernelgate.service.{name}" for name in ("execution", "fleet", "upstream.locate")}
+
+
 YANKED = {"yanked": True}
 
 
