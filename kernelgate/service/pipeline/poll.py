@@ -32,7 +32,7 @@ def poll(run: Run, names: Sequence[str] = (), *, offline: bool = False) -> None:
     chosen = dict(sorted(chosen.items(), key=lambda item: source_kinds.load(item[1].kind).rank))
     with run.exclusive("poll"):
         db = run.workspace.db
-        rows = sources.rows(db, run.workspace.watchlist.sources)
+        rows = sources.rows(db, run.workspace.watchlist.sources, states=True)
         web = Web(sources.rate_limits(db))
         visits = {name: _visit(run, web, rows.get(name)) for name in chosen}
         run.progress.begin("Polling sources", len(chosen))

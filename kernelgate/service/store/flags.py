@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from kernelgate.flags import candidate_overlay, file, graphs, paths
@@ -25,6 +25,11 @@ __all__ = ["HELD", "LAPSED", "RESUMED", "Flag", "FlagStore", "Mirror", "catch_up
 
 HELD, LAPSED, RESUMED = "held", "lapsed", "resumed"
 _mirrors: WeakKeyDictionary[object, dict[Path, "Mirror"]] = WeakKeyDictionary()  # by engine, which threads share
+_FLAGS = (
+    select(FlagRow.name, FlagRow.version, FlagRow.value, FlagRow.basis)
+    .filter_by(stack_id=bindparam("stack"))
+    .order_by(FlagRow.name)
+)
 
 
 @dataclasses.dataclass
@@ -34,8 +39,7 @@ class FlagStore:
 
     def all(self) -> list[Flag]:
         """As the evidence has them, for the latest version of each."""
-        columns = select(FlagRow.name, FlagRow.version, FlagRow.value, FlagRow.basis)
-        rows = self.db.execute(columns.filter_by(stack_id=self.stack_id).order_by(FlagRow.name))
+        rows = self.db.execute(_FLAGS, {"stack": self.stack_id})
         return [Flag(name, version, value, cast(file.Basis, basis)) for name, version, value, basis in rows]
 
     def in_force(self) -> list[Flag]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, defer
 
 from kernelgate.service.config.watchlist import Source
 from kernelgate.service.store.schema import PostRow, RateLimitRow, SourceRow, now
@@ -13,11 +13,12 @@ from kernelgate.service.upstream.sources.versions import Post
 
 _MOST_TEXT = 500_000  # characters kept of one post
 _LONGEST_KEY = 2000  # bytes; PostgreSQL can't index much more
+_STATELESS = select(SourceRow).options(defer(SourceRow.state))
 
 
-def rows(db: Session, sources: Mapping[str, Source]) -> dict[str, SourceRow]:
-    """The rows of those that have been polled."""
-    stored = {(row.name, row.identity): row for row in db.scalars(select(SourceRow))}
+def rows(db: Session, sources: Mapping[str, Source], *, states: bool = False) -> dict[str, SourceRow]:
+    """The rows of those that have been polled. A state may be large, so without `states` each is read when used."""
+    stored = {(row.name, row.identity): row for row in db.scalars(select(SourceRow) if states else _STATELESS)}
     return {name: stored[key] for name, source in sources.items() if (key := (name, _identity(source))) in stored}
 
 

@@ -7,6 +7,7 @@ import socket
 import threading
 
 import pytest
+from filled import statements
 from helpers import shared
 from pypi_simple import PYPI_SIMPLE_ENDPOINT
 from watcher import Watcher
@@ -31,6 +32,15 @@ def test_polling_loads_no_host_unless_a_source_follows_cuda(project):
     loaded = set(project.python(program).stdout.split())
     assert "kernelgate.service.pipeline.poll" in loaded
     assert not loaded & {f"kernelgate.service.{name}" for name in ("execution", "fleet", "upstream.locate")}
+
+
+def test_a_poll_reads_every_state_in_one_query(upstream, watch):
+    upstream.index("demo", "1.0")
+    (watcher := watch("demo")).poll()
+    with statements() as asked:
+        watcher.poll()
+    [read] = [one for one in asked if "sources.state" in one]
+    assert "WHERE" not in read
 
 
 YANKED = {"yanked": True}

@@ -75,6 +75,7 @@ def test_a_list_makes_few_queries_and_starts_nothing(api, path, monkeypatch):
         get(api, path, limit=500)
     assert 0 < len(asked) <= 6
     heavy = ("timings.details", "probes.details", ".output", "inspections.added", "stacks.catalogue", "posts.text")
+    heavy += ("sources.state",)
     assert not [column for column in heavy if column in " ".join(asked)]
 
 

@@ -7,8 +7,7 @@ from packaging.version import Version
 
 from kernelgate.service.pipeline.upgrades import reasons
 from kernelgate.service.pipeline.upgrades.attempt import DEFERRED
-from kernelgate.service.reports.queries import features, verdicts
-from kernelgate.service.reports.queries.paging import ALL
+from kernelgate.service.reports.queries import scoreboard, verdicts
 from kernelgate.service.reports.queries.probes import Answer
 from kernelgate.service.reports.queries.upgrades import Upgrade
 from kernelgate.service.workspace import Workspace
@@ -41,16 +40,18 @@ def of_upgrades(workspace: Workspace, found: Sequence[Upgrade], answers: Mapping
 def _declared(workspace: Workspace, found: Sequence[Upgrade], absent: set[str], supported: set[str]) -> Iterator[Gain]:
     """Not from a release that drops the name of a feature that works today."""
     unrun = [one for one in found if one.outcome == "untried" or (one.outcome == "unfinished" and _is_put_off(one))]
-    watched = features.page(workspace, ALL).items if absent and unrun else []
-    drops = [(one.package, one.dropped_in) for one in watched if one.dropped_in and one.feature in supported]
+    watched = scoreboard.rows(workspace) if absent and unrun else []
+    drops = [
+        (row["package"], row["dropped_in"]) for row in watched if row["dropped_in"] and row["feature"] in supported
+    ]
     unrun = [one for one in unrun if not any(_is_from(one.candidate, *drop) for drop in drops)]
-    for feature in watched:
-        first = feature.first_release
-        if feature.feature in absent and first and first != feature.looked_from and not feature.dropped_in:
+    for row in watched:
+        first = row["first_release"]
+        if row["feature"] in absent and first and first != row["looked_from"] and not row["dropped_in"]:
             words = "Its name is in that release. Nothing has shown yet that it works here."
-            having = (one for one in unrun if _is_from(one.candidate, feature.package, first))
+            having = (one for one in unrun if _is_from(one.candidate, row["package"], first))
             if upgrade := next(having, None):
-                yield Gain(Status.DECLARED, "gained", feature.feature, words, upgrade)
+                yield Gain(Status.DECLARED, "gained", row["feature"], words, upgrade)
 
 
 def _is_put_off(upgrade: Upgrade) -> bool:

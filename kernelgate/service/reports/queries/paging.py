@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
-from sqlalchemy import ColumnElement, Executable, Select, func, orm, select
+from sqlalchemy import ColumnElement, Executable, Select, bindparam, func, orm, select
 
 from kernelgate.service.core.errors import NotFound
 from kernelgate.service.core.report import Entry
@@ -40,10 +40,10 @@ def of_part(items: Sequence[T], total: int, window: Window) -> Page[T]:
 
 
 @functools.cache
-def plain(table: Any, deferred: bool = False) -> Select[Any]:
-    """A table's columns, for `rows`."""
+def plain(table: Any) -> Select[Any]:
+    """A table's columns that aren't deferred, for `rows`."""
     columns = orm.class_mapper(table).column_attrs
-    return select(*(column.class_attribute for column in columns if deferred or not column.deferred))
+    return select(*(column.class_attribute for column in columns if not column.deferred))
 
 
 def rows(db: orm.Session, query: Executable, **parameters: object) -> list[Entry]:
@@ -53,14 +53,26 @@ def rows(db: orm.Session, query: Executable, **parameters: object) -> list[Entry
 
 
 def of_query(db: orm.Session, query: Select[Any], window: Window, convert: Callable[[Entry], T]) -> Page[T]:
-    total = len(shown := rows(db, query.limit(window.limit).offset(window.offset)))
+    part, count = _paged(query)
+    total = len(shown := rows(db, part, limit=window.limit, offset=window.offset))
     if window.offset or total == window.limit:
-        total = db.scalar(query.with_only_columns(func.count(), maintain_column_froms=True).order_by(None)) or 0
+        total = db.scalar(count) or 0
     return of_part([convert(row) for row in shown], total, window)
 
 
+@functools.lru_cache  # a query takes longer to build than to run, and most lists are asked for with no filter
+def _paged(query: Select[Any]) -> tuple[Select[Any], Select[Any]]:
+    count = query.with_only_columns(func.count(), maintain_column_froms=True).order_by(None)
+    return query.limit(bindparam("limit")).offset(bindparam("offset")), count
+
+
 def newest_first(table: Any, *filters: ColumnElement[bool]) -> Select[Any]:
-    return plain(table).where(*filters).order_by(table.id.desc())
+    return _newest_first(table).where(*filters) if filters else _newest_first(table)
+
+
+@functools.cache
+def _newest_first(table: Any) -> Select[Any]:
+    return plain(table).order_by(table.id.desc())
 
 
 def matching(*filters: tuple[orm.InstrumentedAttribute[Any], object]) -> list[ColumnElement[bool]]:
@@ -69,6 +81,12 @@ def matching(*filters: tuple[orm.InstrumentedAttribute[Any], object]) -> list[Co
 
 
 def by_id(db: orm.Session, table: Any, number: int, what: str) -> Entry:
-    if not 0 < number <= MAX_ID or not (found := rows(db, plain(table, True).where(table.id == number))):
+    if not 0 < number <= MAX_ID or not (found := rows(db, _by_id(table), id=number)):
         raise NotFound(f"there is no {what} {number}")
     return found[0]
+
+
+@functools.cache
+def _by_id(table: Any) -> Select[Any]:
+    columns = orm.class_mapper(table).column_attrs
+    return select(*(column.class_attribute for column in columns)).where(table.id == bindparam("id"))

@@ -1,6 +1,7 @@
 """From what a source lists to releases: one for each version, in a channel, with an order."""
 
 import contextlib
+import functools
 import platform
 import re
 from collections.abc import Callable, Iterable
@@ -107,8 +108,13 @@ def channel(release: Version) -> str:
 
 def order(version: str, time: datetime) -> tuple[Version, bool, str, datetime]:
     """A sort key. Builds of a commit or of a day lead up to their version, and only the time orders commits."""
+    return *_rank(version), time
+
+
+@functools.lru_cache(maxsize=8192)  # the dashboard orders every release again after each poll
+def _rank(version: str) -> tuple[Version, bool, str]:
     full = Version(version)
-    return Version(full.public), not _is_snapshot(full), _day(full), time
+    return Version(full.public), not _is_snapshot(full), _day(full)
 
 
 def built_on(version: Version) -> datetime | None:

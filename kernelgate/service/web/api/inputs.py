@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Query
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, StringConstraints, field_validator
 
 from kernelgate.service.reports.queries import stacks
@@ -10,10 +11,10 @@ from kernelgate.service.reports.queries.paging import MAX_ID
 from kernelgate.service.web.deps import CurrentWorkspace
 
 
-def _stack(
+async def _stack(
     workspace: CurrentWorkspace, stack: Annotated[str | None, Query(description="A stack's id.")] = None
 ) -> str | None:
-    return None if stack is None else stacks.known(workspace.db, stack)
+    return None if stack is None else await run_in_threadpool(stacks.known, workspace.db, stack)
 
 
 StackFilter = Annotated[str | None, Depends(_stack)]
