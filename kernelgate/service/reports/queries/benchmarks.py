@@ -60,15 +60,10 @@ def page(
     run: int | None = None,
 ) -> Page[Benchmark]:
     """Newest first."""
-    filters = paging.matching(
-        (TimingRow.stack_id, stack),
-        (TimingRow.name, op),
-        (TimingRow.variant, variant),
-        (TimingRow.case, case),
-        (TimingRow.purpose, purpose),
-        (TimingRow.run_id, run),
+    query = paging.newest_first(
+        TimingRow, stack_id=stack, name=op, variant=variant, case=case, purpose=purpose, run_id=run
     )
-    return paging.of_query(db, paging.newest_first(TimingRow, *filters), window, lambda row: Benchmark(**_figures(row)))
+    return paging.of_query(db, query, window, lambda row: Benchmark(**_figures(row)))
 
 
 def one(db: orm.Session, number: int) -> BenchmarkDetail:

@@ -147,8 +147,9 @@ def full_name(name: str, values: Mapping[str, FlagValue]) -> str:
 
 def pins(db: orm.Session, window: Window = FIRST, *, stack: str | None = None, flag: str | None = None) -> Page[Pin]:
     """Newest first. With a stack, all that hold on it."""
-    filters = [*paging.matching((PinRow.flag, flag)), *([] if stack is None else [safety_pins.holding_on(db, stack)])]
-    return paging.of_query(db, paging.newest_first(PinRow, *filters), window, Pin.model_validate)
+    query = paging.newest_first(PinRow, flag=flag)
+    query = query if stack is None else query.where(safety_pins.holding_on(db, stack))
+    return paging.of_query(db, query, window, Pin.model_validate)
 
 
 def flips(
@@ -160,15 +161,15 @@ def flips(
     run: int | None = None,
 ) -> Page[Flip]:
     """Newest first."""
-    filters = paging.matching((FlipRow.stack_id, stack), (FlipRow.flag, flag), (FlipRow.run_id, run))
-    return paging.of_query(db, paging.newest_first(FlipRow, *filters), window, Flip.model_validate)
+    query = paging.newest_first(FlipRow, stack_id=stack, flag=flag, run_id=run)
+    return paging.of_query(db, query, window, Flip.model_validate)
 
 
 def history(
     db: orm.Session, *, stack: str | None = None, flag: str | None = None, since: datetime | None = None
 ) -> list[Flip]:
     """Oldest first."""
-    query = select(FlipRow).where(*paging.matching((FlipRow.stack_id, stack), (FlipRow.flag, flag)))
+    query = paging.matching(select(FlipRow), stack_id=stack, flag=flag)
     query = query.where(FlipRow.at >= since) if since else query
     return [Flip.model_validate(row) for row in db.scalars(query.order_by(FlipRow.id))]
 

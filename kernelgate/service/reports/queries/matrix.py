@@ -120,9 +120,8 @@ def architectures(db: orm.Session) -> list[str]:
 
 def compiled(db: orm.Session, toolchain: str, releases: Sequence[str], arch: str = "") -> Matrix[Build]:
     latest = (
-        select(func.max(CompileRow.id))
+        paging.matching(select(func.max(CompileRow.id)).select_from(CompileRow), arch=arch or None)
         .where(CompileRow.toolchain == toolchain, CompileRow.release.in_(releases), CompileRow.status != Status.UNKNOWN)
-        .where(*paging.matching((CompileRow.arch, arch or None)))
         .group_by(CompileRow.name, CompileRow.release, CompileRow.arch)
     )
     query = select(CompileRow.name, CompileRow.release, CompileRow.arch, CompileRow.id, CompileRow.status)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import ColumnElement, Row, orm, select
 
@@ -14,7 +14,7 @@ from kernelgate.flags import graphs
 from kernelgate.flags.overrides import BASELINE
 from kernelgate.service.core import pairing
 from kernelgate.service.core.decide import all_cases
-from kernelgate.service.core.records import IN_GRAPH, Purpose
+from kernelgate.service.core.records import IN_GRAPH, Pairing, Purpose
 from kernelgate.service.reports.queries import ops
 from kernelgate.service.reports.queries.matrix import natural
 from kernelgate.service.store import pinning
@@ -28,17 +28,12 @@ CEILINGS = {"bytes": "stack.copy", "flops": "stack.matmul"}
 Work = dict[str, float]  # bytes, flops, or both
 
 
-class Speed(NamedTuple):
+@dataclass(frozen=True)
+class Speed(Pairing):
     """From one run: the rerun of a flip, or else the median of its processes, with an interval that spans theirs."""
 
     timing_id: int
     rival: str
-    microseconds: float
-    rival_microseconds: float
-    speedup: float
-    low: float
-    high: float
-    eager_speedup: float
 
 
 @dataclass
@@ -226,5 +221,5 @@ def _speeds(rows: Sequence[Row[Any]]) -> dict[str, Speed]:
         # A flip's speedup is its rerun's, here as everywhere.
         processes = [row for row in mine if row.purpose == Purpose.RERUN] or mine
         figures = pairing.pooled([pairing.stored(row.pairing) for row in processes])
-        found[variant] = Speed(processes[-1].id, last.rival, **vars(figures))
+        found[variant] = Speed(**vars(figures), timing_id=processes[-1].id, rival=last.rival)
     return found

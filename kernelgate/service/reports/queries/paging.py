@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
-from sqlalchemy import ColumnElement, Executable, Select, bindparam, func, orm, select
+from sqlalchemy import Executable, Select, bindparam, func, orm, select
 
 from kernelgate.service.core.errors import NotFound
 from kernelgate.service.core.report import Entry
@@ -66,8 +66,9 @@ def _paged(query: Select[Any]) -> tuple[Select[Any], Select[Any]]:
     return query.limit(bindparam("limit")).offset(bindparam("offset")), count
 
 
-def newest_first(table: Any, *filters: ColumnElement[bool]) -> Select[Any]:
-    return _newest_first(table).where(*filters) if filters else _newest_first(table)
+def newest_first(table: Any, **values: object) -> Select[Any]:
+    """The rows whose columns have these values."""
+    return matching(_newest_first(table), **values)
 
 
 @functools.cache
@@ -75,9 +76,10 @@ def _newest_first(table: Any) -> Select[Any]:
     return plain(table).order_by(table.id.desc())
 
 
-def matching(*filters: tuple[orm.InstrumentedAttribute[Any], object]) -> list[ColumnElement[bool]]:
-    """A filter whose value is None is left out."""
-    return [column == value for column, value in filters if value is not None]
+def matching(query: Select[Any], **values: object) -> Select[Any]:
+    """A column whose value is None isn't filtered by."""
+    given = {name: value for name, value in values.items() if value is not None}
+    return query.filter_by(**given) if given else query
 
 
 def by_id(db: orm.Session, table: Any, number: int, what: str) -> Entry:

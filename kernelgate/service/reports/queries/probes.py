@@ -91,8 +91,8 @@ def page(
     answers = current(db)
     query = paging.newest_first(ProbeRow)
     if superseded:
-        filters = paging.matching((ProbeRow.stack_id, stack), (ProbeRow.name, feature), (ProbeRow.status, status))
-        return paging.of_query(db, query.where(*filters), window, lambda row: Probe(**_marked(row, answers)))
+        query = paging.matching(query, stack_id=stack, name=feature, status=status)
+        return paging.of_query(db, query, window, lambda row: Probe(**_marked(row, answers)))
     numbers = [
         answer.id
         for stack_id, found in answers.items()
@@ -119,13 +119,8 @@ def compiles(
     release: str | None = None,
 ) -> Page[Compile]:
     """Newest first."""
-    filters = paging.matching(
-        (CompileRow.name, feature),
-        (CompileRow.arch, arch),
-        (CompileRow.toolchain, toolchain),
-        (CompileRow.release, release),
-    )
-    return paging.of_query(db, paging.newest_first(CompileRow, *filters), window, Compile.model_validate)
+    query = paging.newest_first(CompileRow, name=feature, arch=arch, toolchain=toolchain, release=release)
+    return paging.of_query(db, query, window, Compile.model_validate)
 
 
 def one_compile(db: orm.Session, number: int) -> CompileDetail:

@@ -82,8 +82,8 @@ def page(
     trigger: str | None = None,
 ) -> Page[Run]:
     """Newest first."""
-    filters = paging.matching((RunRow.status, status), (RunRow.command, command), (RunRow.trigger, trigger))
-    return paging.of_query(db, paging.newest_first(RunRow, *filters), window, Run.model_validate)
+    query = paging.newest_first(RunRow, status=status, command=command, trigger=trigger)
+    return paging.of_query(db, query, window, Run.model_validate)
 
 
 def one(db: orm.Session, number: int) -> Run:
@@ -96,7 +96,7 @@ def active(db: orm.Session) -> Run | None:
 
 
 def last(db: orm.Session, command: str, statuses: Collection[str]) -> Run | None:
-    query = paging.newest_first(RunRow, RunRow.command == command, RunRow.status.in_(statuses)).limit(1)
+    query = paging.newest_first(RunRow, command=command).where(RunRow.status.in_(statuses)).limit(1)
     return next(map(Run.model_validate, paging.rows(db, query)), None)
 
 

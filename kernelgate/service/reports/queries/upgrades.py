@@ -76,7 +76,9 @@ def answers(
             attempts.setdefault((row["candidate"], row["against"]), []).append(row)
     keys = [key for key, made in attempts.items() if key[0] in leading or made[0]["at"] >= since]
     keys = [key for key in keys if key[0] in leading] + [key for key in keys if key[0] not in leading][:most]
-    found = _answered(db, [[row["id"] for row in attempts[key]] for key in keys], installed)
+    found = [
+        _of_verdict(word, installed) for word in _last_words(db, [[row["id"] for row in attempts[key]] for key in keys])
+    ]
     tried = [verdicts.releases_in(one.candidate) for one in found]
     found += [one for one in newest if verdicts.releases_in(one.candidate) not in tried]
     return sorted(found, key=lambda one: _ORDER.index(one.outcome))
@@ -101,26 +103,24 @@ def _of_releases(db: orm.Session, candidates: Sequence[str], stack: Stack | None
     for made in attempts.values():
         chosen = next((against for _, against in made if stack and stack.id in against.split()), made[0][1])
         groups.append([number for number, against in made if against == chosen])
-    return _answered(db, groups, {stack.id: _packages(db, stack)} if stack and groups else {})
-
-
-def _answered(db: orm.Session, groups: Sequence[Sequence[int]], installed: _Installed) -> list[Upgrade]:
-    return [_of_verdict(word, installed) for word in _last_words(db, groups) if word]
+    installed = {stack.id: _packages(db, stack)} if stack and groups else {}
+    return [_of_verdict(word, installed) for word in _last_words(db, groups)]
 
 
 def last_word(db: orm.Session, newest_first: Sequence[int]) -> VerdictDetail | None:
     """Of some attempts at one candidate against the same stacks, the one that answers for it."""
-    return next(_last_words(db, [newest_first]))
+    return next(_last_words(db, [newest_first]), None)
 
 
-def _last_words(db: orm.Session, groups: Sequence[Sequence[int]]) -> Iterator[VerdictDetail | None]:
+def _last_words(db: orm.Session, groups: Sequence[Sequence[int]]) -> Iterator[VerdictDetail]:
     found = verdicts.whole(db, [number for group in groups for number in group[:_MOST_ATTEMPTS]])
     for group in groups:
         word = None
         for verdict in (found[number] for number in reversed(group[:_MOST_ATTEMPTS])):
             if not verdicts.is_mistaken(db, verdict) and (word is None or _overrules(verdict, word)):
                 word = verdict
-        yield word
+        if word:
+            yield word
 
 
 def decision(found: Sequence[Upgrade]) -> str:

@@ -82,9 +82,9 @@ def page(
     runs: Sequence[int] | None = None,
 ) -> Page[VerdictSummary]:
     """Newest first."""
-    filters = paging.matching((AttemptRow.candidate, candidate), (AttemptRow.status, status))
-    filters += [] if runs is None else [AttemptRow.run_id.in_(runs)]
-    shown = paging.of_query(db, _IDS.where(*filters) if filters else _IDS, window, lambda row: row["id"])
+    query = paging.matching(_IDS, candidate=candidate, status=status)
+    query = query if runs is None else query.where(AttemptRow.run_id.in_(runs))
+    shown = paging.of_query(db, query, window, lambda row: row["id"])
     rows = _read(db, _BRIEF, shown.items)
     unanswered = _read(db, _WHOLE, [row["id"] for row in rows if not row["answer"]])
     loaded = {row["id"]: _findings(row, json_text.loads(row["text"])) for row in unanswered}

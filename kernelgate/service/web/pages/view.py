@@ -30,7 +30,7 @@ from kernelgate.service.workspace import Workspace
 
 _HERE = Path(__file__).parent
 _SECTIONS = ("Workloads", "Features", "Ops", "Releases", "Benchmarks", "Stacks", "Runs", "Events")
-_FILTERS = """address ago as_typed badge breakable day duration gained micro minute of outcome percent quoted rate
+_FILTERS = """address as_typed badge breakable day duration gained micro minute of outcome percent quoted rate
     second size times together"""
 _named: Memo[dict[str, Named]] = Memo()
 
