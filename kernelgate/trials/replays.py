@@ -47,7 +47,7 @@ def compare(
     monitor: Monitor | None,
 ) -> dict[str, Any]:
     """As `timing.compare`. `calls` are two draws of one case if the challenger is the op itself, and otherwise one."""
-    copies, count = plan_for(op, calls[0], device)
+    copies, count = plan(_bytes(calls[0]), _cache_bytes(device), bool(op.written))
     operands = [calls[0].copy() for _ in range(copies)]
     restorers = [one for call in operands if (one := timing.restorer(op, call))]
 
@@ -74,8 +74,9 @@ def compare(
         return timing.compare_replays(a, b, count, device, monitor, restore if restorers else None)
 
 
-def plan_for(op: Op[..., Any], call: Call, device: torch.device) -> tuple[int, int]:
-    return plan(_bytes(call), torch.cuda.get_device_properties(device).L2_cache_size, bool(op.written))
+def eager_copies(op: Op[..., Any], call: Call, device: torch.device) -> int:
+    """How many an eager timing takes in turn. A call that writes has one, which is put back before each sample."""
+    return 1 if call.mutable(op) else plan(_bytes(call), _cache_bytes(device), writes=False)[0]
 
 
 def plan(size: int, cache: int, writes: bool) -> tuple[int, int]:
@@ -186,6 +187,10 @@ def _refill(call: Call, other: Call, device: torch.device) -> None:
     for mine, new in zip(tensors(call), tensors(other), strict=False):
         if mine.is_floating_point() and mine.device == new.device == device and layout(mine) == layout(new):
             mine.untyped_storage().copy_(new.untyped_storage())
+
+
+def _cache_bytes(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).L2_cache_size)
 
 
 def _bytes(call: Call) -> int:

@@ -66,7 +66,7 @@ def time(context: Context, task: TimeTask) -> Answer:
     counts = (("flops", op.spec.flops), ("bytes", op.spec.bytes))
     work = {} if isinstance(case, str) else {name: count(**case) for name, count in counts if count}
     restore = timing.restorer(op, call)
-    copies = replays.plan_for(op, call, device)[0] if context.gpu and not op.written else 1
+    copies = replays.eager_copies(op, call, device) if context.gpu else 1
     calls = [call, *(call.copy() for _ in range(copies - 1))]
     with context.blame():
         rival = op.prepared(task["rival"], call.args, call.kwargs)

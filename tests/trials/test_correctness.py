@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kernelgate
-from kernelgate.trials import correctness, timing
+from kernelgate.trials import correctness, replays, timing
 from kernelgate.trials.calls import Call
 
 
@@ -275,6 +275,13 @@ def test_neither_side_takes_the_operands_that_the_other_has_just_had():
     for side in (a, b, b, a, a, b):
         side()
     assert len(set(taken)) == 3 and taken[:3] == taken[3:]
+
+
+def test_an_out_that_isnt_given_leaves_a_call_its_copies(monkeypatch):
+    monkeypatch.setattr(replays, "_cache_bytes", lambda device: 6000)
+    op, x = kernelgate.op(cases=[{}], inputs=matrix)(lambda x, out=None: torch.neg(x, out=out)), torch.ones(1000)
+    assert replays.eager_copies(op, Call((x,), {}), x.device) == 3
+    assert replays.eager_copies(op, Call((x,), {"out": x.clone()}), x.device) == 1
 
 
 def test_the_evidence_says_whether_a_variant_calls_torch_compile():
