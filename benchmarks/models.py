@@ -130,6 +130,7 @@ def measure(name: str, options: argparse.Namespace) -> Figures:
     judged = dict(targets(name, found, tune_seconds)) if OURS in found else {"it runs under kernelgate": False}
     for what, met in judged.items():
         print(f"  {'meets' if met else 'MISSES'}: {what}")
+    tunings = [{key: value for key, value in one.items() if key not in ("command", "swapped")} for one in tunings]
     return {"sides": found, "tune_seconds": tune_seconds, "tunings": tunings, "targets": judged}
 
 

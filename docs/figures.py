@@ -68,7 +68,8 @@ def layers() -> Table:
         times = {label: one["device_us"] for label, one in workload["passes"].items()}
         cells = []
         for rival, least in (("copy", workload["target"]), ("compiled", 1), ("liger", 1)):
-            ratios = [one[rival] / one["ours"] for label, one in times.items() if (rival, label) != ("copy", "1 token")]
+            timed = [one for label, one in times.items() if rival in one and (rival, label) != ("copy", "1 token")]
+            ratios = [one[rival] / one["ours"] for one in timed]
             cells.append(", ".join(_marked(f"{ratio:.2f}", round(ratio, 2) >= least) for ratio in ratios))
         rows.append((f"`{name}`", *cells))
     return ("Op", "Of a copy", "Against `torch.compile`", "Against Liger 0.8.7"), rows
@@ -93,6 +94,17 @@ def others() -> Table:
     return ("Call", "Against", "Speedup"), rows
 
 
+def models() -> Table:
+    sides = {"eager": "Eager", "liger": "Liger", "compiled": "`torch.compile`", "kernelgate": "`run`"}
+    cell = "{0[milliseconds]:.0f} ms, {1:.1f} GiB, after {0[startup_seconds]:.0f} s"
+    rows: list[tuple[str, ...]] = []
+    for name, row in _read("models").items():
+        found = (row["sides"].get(side) for side in sides)
+        cells = (cell.format(one, one["bytes"] / 2**30) if one else "" for one in found)
+        rows.append((f"`{name}`", *cells, f"{row['tune_seconds']:.0f} s"))
+    return ("Row", *sides.values(), "`tune`"), rows
+
+
 def _is(row: Row, op: str, caller: str) -> bool:
     return bool(row["what"].startswith(op) and row["caller"] == caller)
 
@@ -108,4 +120,4 @@ def chart() -> str:
     return svg.getvalue()
 
 
-TABLES = {table.__name__: table for table in (packed_weights, few_rows, host, layers, others)}
+TABLES = {table.__name__: table for table in (packed_weights, few_rows, host, layers, others, models)}

@@ -57,7 +57,7 @@ LIMITS = {
     "A PostgreSQL query": "{ANSWER_SECONDS@_OLDEST:seconds}",
     "A request to the service": "{MAX_HEAD_BYTES:bytes} of headers; a body of {MAX_BODY:bytes} in "
     "{_BODY_SECONDS:seconds}",
-    "`who`; `why`": "{_MOST@pin.who} characters; {_MOST@pin.why}",
+    "`who`; `why`": "{_MOST@Action.who} characters; {_MOST@Action.why}",
     "Queued runs; lines in a run's log": "{_MOST_QUEUED}; {_MOST_LINES}",
     "An op's recorded buckets": "{MOST_BUCKETS@MOST_SHAPES} in a process; the {BUCKETS_A_CHECK} most frequent new ones "
     "in a check; {MOST_BUCKETS@BUCKETS_A_CHECK} in all for GPUs, and as many for CPUs",
