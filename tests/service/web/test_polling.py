@@ -9,6 +9,7 @@ from staged import FEATURES, OP, STACK, Stack
 
 from kernelgate.service.core.records import Result
 from kernelgate.service.pipeline import pins
+from kernelgate.service.run import Run
 from kernelgate.service.store import export, export_cache
 from kernelgate.service.store.flags import Flag
 
@@ -30,6 +31,20 @@ def test_the_work_does_not_grow_with_the_number_of_stacks(home):
         with statements() as asked:
             assert api.request(**exported, headers=unchanged).status_code == 200
         assert len(asked) < 30
+
+
+def test_the_export_of_one_stack_follows_its_candidates_and_other_models_pins_and_reads_no_other(home):
+    with service_on(home, releases=4, stacks=4, samples=0) as service, service.workspace() as workspace:
+        db, chosen = workspace.db, [stack_id(0)]
+        export_cache.get(db, chosen)
+        for stack, alone in ((stack_id(3), True), (stack_id(1), False)):
+            before = export_cache.get(db, chosen).content
+            pins.Action(Run(workspace), stack, "softmax", None, **SIGNED).pin("baseline", only_this_stack=alone)
+            assert before != export_cache.get(db, chosen).content == export.document(db, chosen)
+        with statements() as asked:
+            export_cache.get(db, chosen)
+        [counted] = [one for one in asked if "FROM probes" in one]
+        assert "probes.stack_id IN" in counted
 
 
 @pytest.mark.usefixtures("either")
