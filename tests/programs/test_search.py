@@ -84,6 +84,21 @@ def test_what_is_known_of_an_option_is_not_tried_again(searched, source):
     assert found["tried"] == [known] and found["choices"] == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kept", "speedup", "options"),
+    [(True, 3.0, ["graphed"]), (True, 1.1, ["graphed", "static"]), (False, None, ["graphed", "static"])],
+)
+def test_compiling_the_steps_is_tried_only_if_a_graph_gains_little(monkeypatch, kept, speedup, options):
+    monkeypatch.setattr(search.models, "offered", lambda model: {"cache": ["graphed", "static"]})
+    monkeypatch.setattr(search, "prove", lambda *_: [])
+    graphed = {"choice": "cache", "option": "graphed", "kept": kept, "speedup": speedup}
+    plan = {"search": {}, "margin": 1.02, "barred": [graphed, {"choice": "cache", "option": "static", "kept": False}]}
+    with replay_of(tiny_models.built(num_hidden_layers=1).eval(), generates=True) as replay:
+        search.Search(replay, plan, found := {}, lambda: None).run()
+    assert [trial["option"] for trial in found["tried"]] == options
+
+
 @pytest.mark.parametrize("generates", [False, True])
 def test_torchs_other_attention_keeps_the_outputs_in_spite_of_dropout_and_sampling(generates):
     model = tiny_models.built(attn_implementation="eager", attention_dropout=0.5).train(not generates)
