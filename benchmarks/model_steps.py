@@ -1,6 +1,6 @@
 """A user's program for `models.py`: steps of a transformers model with random weights. It knows nothing of kernelgate.
 
-    python benchmarks/model_steps.py MODEL train|generate [--batch N] [--steps N] [--peer liger|compiled] [--tiny]
+    python benchmarks/model_steps.py MODEL train|generate [OPTION ...]
 
 With `--steps 0` it makes as many steps as each line of its input asks for. It answers each batch with a line of JSON.
 """
@@ -20,7 +20,7 @@ MODELS = {
     "llama-1b": ("llama", (128256, 2048, 8192, 16, 32, 8, 64), {"tie_word_embeddings": True}),
     "llama-8b": ("llama", (128256, 4096, 14336, 32, 32, 8, 128), {}),
     "qwen3": ("qwen3", (151936, 2048, 6144, 28, 16, 8, 128), {"tie_word_embeddings": True}),
-    "gemma": ("gemma3_text", (262144, 1152, 6912, 26, 4, 1, 256), {}),
+    "gemma": ("gemma3_text", (262144, 1152, 6912, 26, 4, 1, 256), {"sliding_window": 512}),
     "experts": ("qwen3_moe", (151936, 2048, 6144, 8, 32, 4, 128), {"num_experts": 64, "moe_intermediate_size": 768}),
 }
 TINY = (512, 64, 128, 2, 4, 2, 16)
@@ -58,7 +58,7 @@ def training(model: Any, options: argparse.Namespace) -> Callable[[int], object]
 
 
 def generating(model: Any, options: argparse.Namespace) -> Callable[[int], object]:
-    longest, new = (32, 4) if options.tiny else (512, 64)
+    longest, new = (32, 4) if options.tiny else (512, options.new_tokens)
     settings = {"max_new_tokens": new, "do_sample": True, "top_k": 50, "top_p": 0.9}
     settings |= {"cache_implementation": "static"} if options.peer == "compiled" else {}  # which transformers compiles
     model.eval()
@@ -79,6 +79,7 @@ def main() -> None:
     parser.add_argument("kind", choices=("train", "generate"))
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--peer", choices=("liger", "compiled"))
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()

@@ -10,6 +10,7 @@ Exits with 1 if a target is missed, except with `--tiny`, which only tries the m
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -28,6 +29,7 @@ from kernelgate.flags import gpus
 KERNELGATE = [sys.executable, "-m", "kernelgate"]
 OURS, IDLE = "kernelgate", "no flags"
 STEPS = 5
+OTHERS, BRIEFLY = ("qwen3", "gemma", "experts"), "--new-tokens 16"
 
 
 class Row(NamedTuple):
@@ -35,14 +37,15 @@ class Row(NamedTuple):
     speedups: dict[str, float]  # over each side; at least 1 over one that isn't named
     startup_seconds: float | None = None
     tune_seconds: float | None = None
+    tuned_on: str | None = None  # other arguments: the result belongs to the model, whatever command runs it
 
 
 ROWS = {
     "llama-train": Row("llama-1b train --batch 4", {"eager": 1.4, "liger": 1.1, "compiled": 1.1}, tune_seconds=300),
     "llama-generate": Row("llama-8b generate", {"eager": 3.5, "compiled": 1.25}, 15, 300),
-    "llama-batch": Row("llama-8b generate --batch 16", {}),
-    **{f"{model}-train": Row(f"{model} train --batch 4", {}) for model in ("qwen3", "gemma", "experts")},
-    **{f"{model}-generate": Row(f"{model} generate", {}) for model in ("qwen3", "gemma", "experts")},
+    "llama-batch": Row("llama-8b generate --batch 16", {}, tuned_on="llama-8b generate"),
+    **{f"{model}-train": Row(f"{model} train --batch 4", {}) for model in OTHERS},
+    **{f"{model}-generate": Row(f"{model} generate", {}, tuned_on=f"{model} generate {BRIEFLY}") for model in OTHERS},
 }
 Figures = dict[str, Any]
 
@@ -108,18 +111,27 @@ def targets(name: str, found: dict[str, Figures], tune_seconds: float) -> Iterat
         yield "no more memory than Liger", ours["bytes"] <= found["liger"]["bytes"]
 
 
-def measure(name: str, options: argparse.Namespace) -> Figures:
-    program = [sys.executable, str(Path(__file__).with_name("model_steps.py")), *ROWS[name].arguments.split()]
-    program += ["--tiny"] * options.tiny
-    began = time.monotonic()
-    tuned = subprocess.run(
-        [*KERNELGATE, "tune", "--offline", "--json", "--", *program], stdout=subprocess.PIPE, check=False
-    )
-    tune_seconds, tunings = time.monotonic() - began, json.loads(tuned.stdout or "{}").get("tunings", [])
-    has_liger = bool(gpus.visible() and importlib.util.find_spec("liger_kernel"))
-    sides = ["eager", *["liger"] * has_liger, "compiled", OURS, *[IDLE] * (name == "llama-train")]
-    found = race(program, sides, options.rounds)
+def command_for(arguments: str, tiny: bool) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("model_steps.py")), *arguments.split(), *["--tiny"] * tiny]
 
+
+@functools.cache
+def tune(*program: str) -> tuple[float, list[Figures]]:
+    began, command = time.monotonic(), [*KERNELGATE, "tune", "--offline", "--json", "--", *program]
+    tuned = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    return time.monotonic() - began, json.loads(tuned.stdout or "{}").get("tunings", [])
+
+
+def measure(name: str, options: argparse.Namespace) -> Figures:
+    row, has_liger = ROWS[name], bool(gpus.visible() and importlib.util.find_spec("liger_kernel"))
+    tuned = tune(*command_for(row.tuned_on or row.arguments, options.tiny))
+    sides = ["eager", *["liger"] * has_liger, "compiled", OURS, *[IDLE] * (name == "llama-train")]
+    return report(name, sides, race(command_for(row.arguments, options.tiny), sides, options.rounds), *tuned)
+
+
+def report(
+    name: str, sides: list[str], found: dict[str, Figures], tune_seconds: float, tunings: list[Figures]
+) -> Figures:
     print(f"{name}: " + "; ".join(str(one["reason"] or one["choices"]) for one in tunings))
     for side in sides:
         if one := found.get(side):

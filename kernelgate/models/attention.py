@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kernelgate.kernels import attention, rope
-from kernelgate.models import patching, rebinding, rotary
+from kernelgate.models import masks, patching, rebinding, rotary
 from kernelgate.models.gates import Gate, Gates
 from kernelgate.models.isolation import Unrecognised
 from kernelgate.models.recognition import Known, Swap
@@ -109,10 +109,14 @@ def _as_attention(
         return None
     if attn_mask is None:
         return (query, key, value), {"causal": bool(is_causal), "scale": scale}
-    shape = query.shape[0], 1, 1, key.shape[2]
-    if is_causal or type(attn_mask) is not Tensor or attn_mask.dtype != torch.bool or attn_mask.shape != shape:
+    if is_causal or type(attn_mask) is not Tensor or attn_mask.dtype != torch.bool:
         return None
-    return (query, key, value), {"scale": scale, "key_mask": attn_mask[:, 0, 0]}
+    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+    if attn_mask.shape == (batch, 1, 1, keys):
+        return (query, key, value), {"scale": scale, "key_mask": attn_mask[:, 0, 0]}
+    is_square = queries == keys and attn_mask.shape in ((batch, 1, keys, keys), (1, 1, keys, keys))
+    options = masks.options(attn_mask) if is_square and attn_mask.device == query.device else None
+    return None if options is None else ((query, key, value), {"scale": scale, **options})
 
 
 class _Registry:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelgate.flags import lookup, overrides
-from kernelgate.models import blocks, decoding, mlps, patching, sampling
+from kernelgate.models import blocks, decoding, linears, mlps, patching, sampling
 from kernelgate.models.model_identity import identity
 from kernelgate.protocol import LAYERS
 
@@ -20,6 +20,7 @@ _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "experts": {"eager": (), "batched_mm": (), "grouped_mm": ("torch.grouped_mm",)},
     "blocks": {"compiled": ("compile.inductor",)},
     "cache": {"graphed": ("graphs.capture",), "static": ("compile.inductor", "graphs.capture")},
+    "linear": {"matmul": ()},
     LAYERS: {"off": ()},
 }
 _MOST_COPIED_BYTES = 256 << 20
@@ -33,6 +34,8 @@ def offered(model: nn.Module) -> dict[str, list[str]]:
         choice: [option for option in options if _has_features(choice, option, device)]
         for choice, options in _fitting(model).items()
     }
+    if not linears.has_winners():
+        found.pop("linear", None)
     return {choice: options for choice, options in found.items() if options}
 
 
@@ -131,6 +134,7 @@ def _fitting(model: nn.Module) -> dict[str, list[str]]:
         found["experts"] = [one for one in _NEEDS["experts"] if one != config._experts_implementation]
     if sampling.can_generate(pretrained) and pretrained._can_compile_fullgraph:
         found["cache"] = list(_NEEDS["cache"])
+        found["linear"] = ["matmul"] if linears.find(model) else []
     return found
 
 
@@ -191,6 +195,11 @@ def _static_cache(model: nn.Module, option: str) -> contextlib.AbstractContextMa
     return _patched(decoding.static_cache(pretrained_in(model), graphed=option == "graphed"))
 
 
+def _linear(model: nn.Module, option: str) -> contextlib.AbstractContextManager[None]:
+    free = [layer for layer in linears.find(model) if not patching.is_replaced(layer, "forward")]
+    return _patched([linears.served(layer) for layer in free])
+
+
 @contextlib.contextmanager
 def _patched(patches: list[patching.Patch]) -> Iterator[None]:
     yield
@@ -203,4 +212,5 @@ _SETTERS: dict[str, Callable[[nn.Module, str], contextlib.AbstractContextManager
     "experts": _experts,
     "blocks": _compiled_blocks,
     "cache": _static_cache,
+    "linear": _linear,
 }

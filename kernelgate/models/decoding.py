@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from kernelgate.flags import lookup
-from kernelgate.models import patching, sampling
+from kernelgate.models import patching, sampling, windows
 
 # With any of these the program has its own cache, or is given this one back, or the cache is reordered or cropped.
 _THEIRS = ("past_key_values", "cache", "cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -61,19 +62,23 @@ def _leaves_the_cache_to_us(model: nn.Module, args: tuple[Any, ...], kwargs: dic
 class _Steps:
     """The decoding steps of one `generate`, which has a new cache: one warms up, the next is captured, the rest replay.
 
+    That starts over once a sliding window is full.
     Warming up is left out if this thread has done it for these sizes. `warm` holds those, with the flags of that time.
     A failed capture can leave torch's allocator unusable. So the first step of each kind that a model makes is watched,
     and if it would wait for the GPU, none is captured.
     """
 
     def __init__(self, model: nn.Module, can_capture: dict[object, bool], warm: dict[object, object]) -> None:
-        self._model, self._can_capture, self._warm, self._looks = model, can_capture, warm, 0
+        self._model, self._can_capture, self._warm, self._looks = model, can_capture, warm, Counter[object]()
         self._warm_for: object = None
         self._graph: Any = None
         self._inputs: dict[str, Any] = {}
         self._outputs: Any = None
+        self._windows, self._full = windows.Windows([]), tuple[bool, ...]()
 
     def __call__(self, **inputs: Any) -> Any:
+        if self._windows.full() != self._full:
+            self._graph = self._warm_for = None
         leaves, structure = tree_flatten(inputs)
         form = [(one.shape, one.dtype, one.device) if isinstance(one, Tensor) else id(one) for one in leaves], structure
         if form != self._warm_for:
@@ -81,26 +86,31 @@ class _Steps:
         if self._graph is None:
             self._inputs = tree_map_only(Tensor, Tensor.clone, inputs)
             lender = vars(_last).get(device := str(self._model.device))
-            self._graph, self._outputs = _capture(lambda: self._model(**self._inputs), device, lender)
+            self._graph, self._outputs = _capture(lambda: self._step(self._inputs), device, lender)
+            self._windows.count(-1)  # a capture computes nothing
             vars(_last)[device] = self._graph
         for kept, given in zip(tree_leaves(self._inputs), leaves, strict=True):
             if isinstance(given, Tensor):
                 kept.copy_(given)
         self._graph.replay()
+        self._windows.count(1)
         return tree_map_only(Tensor, Tensor.clone, self._outputs)
 
     def _prepare(self, inputs: dict[str, Any], form: object) -> Any:
-        kind = self._model.training, *(name for name, value in inputs.items() if value is not None)
-        # Other layers, as for a sliding window, count their tokens in Python.
         layers = getattr(next(filter(is_cache, inputs.values()), None), "layers", [None])
-        if any(type(layer).__name__ != "StaticLayer" for layer in layers) or self._can_capture.get(kind) is False:
+        self._windows = windows.Windows(layers)
+        self._full = self._windows.full()
+        kind = self._model.training, self._full, *(name for name, value in inputs.items() if value is not None)
+        # Other layers may keep anything in Python.
+        is_known = all(type(layer).__name__ == "StaticLayer" or windows.is_one(layer) for layer in layers)
+        if not is_known or self._can_capture.get(kind) is False:
             return self._model(**inputs)
         if kind not in self._can_capture:
             with _Waits() as waits:  # type: ignore[no-untyped-call]
-                outputs = self._model(**inputs)
-            self._looks += 1
-            if not waits.found or self._looks == _LOOKS:
-                self._can_capture[kind] = not waits.found
+                outputs = self._step(inputs)
+            self._looks[kind] += 1
+            if not waits.found or self._looks[kind] == _LOOKS:
+                self._can_capture[kind] = not (waits.found or self._windows.was_read)
             return outputs
         self._warm_for, self._inputs = form, inputs  # the form has their ids
         tensors = (*(one for one in tree_leaves(inputs) if isinstance(one, Tensor)), layers[0].keys)
@@ -109,6 +119,10 @@ class _Steps:
             return self(**inputs)
         self._warm[sizes] = lookup.version()
         with _on_capture_stream(str(self._model.device)):
+            return self._step(inputs)
+
+    def _step(self, inputs: dict[str, Any]) -> Any:
+        with self._windows.step():
             return self._model(**inputs)
 
 
@@ -125,7 +139,8 @@ class _Waits(TorchDispatchMode):
         else:
             reads = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
         copies = "copy" in func.__name__ and len({one.device for one in tensors}) > 1
-        self.found |= reads or copies
+        uploads = "lift_fresh" in func.__name__ and not result.is_cpu  # as `torch.tensor` does
+        self.found |= reads or copies or uploads
         return result
 
 

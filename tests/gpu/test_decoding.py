@@ -1,7 +1,8 @@
 """Decoding steps that are replayed from real CUDA graphs."""
 
+import pytest
 import torch
-from tiny_models import built, tokens
+from tiny_models import assert_near, built, tokens
 
 import kernelgate
 
@@ -20,3 +21,33 @@ def test_graphed_steps_give_the_same_text_and_reserve_no_more_memory_each_time()
         calls.append(applied.calls()["kernelgate.swiglu"][0])
     assert calls[-1] - calls[-2] == 2 * 2  # two layers: the prompt and the capture
     assert reserved[-1] == reserved[5]
+
+
+@pytest.mark.parametrize(("window", "python_steps"), [(64, 1), (6, 1), (16, 2)])
+def test_a_sliding_window_is_graphed_before_and_after_it_is_full(window, python_steps):
+    kinds = ["sliding_attention", "full_attention"]
+    model, ids = (
+        built("gemma3_text", sliding_window=window, layer_types=kinds, **SIZES).cuda().eval(),
+        tokens(3, 9).cuda(),
+    )
+
+    def scores():
+        seen = []
+        model.generate(ids, max_new_tokens=20, logits_processor=[lambda _, given: seen.append(given.clone()) or given])
+        return {"scores": torch.stack(seen)}
+
+    expected = scores()
+    applied, calls = kernelgate.apply(model, {"cache": "graphed"}), []
+    for _ in range(3):
+        assert_near(scores(), expected, 1e-3)
+        calls.append(applied.calls()["kernelgate.geglu"][0])
+    assert calls[-1] - calls[-2] == 2 * (1 + python_steps)
+
+
+def test_a_step_that_makes_a_tensor_from_a_list_isnt_captured():
+    model, ids = built(**SIZES).cuda().eval(), tokens(1, 9).cuda()
+    forward = model.model.norm.forward
+    model.model.norm.forward = lambda x: forward(x) * torch.tensor([2.0], device="cuda")
+    expected = model.generate(ids, max_new_tokens=8)
+    kernelgate.apply(model, {"cache": "graphed"})
+    assert torch.equal(model.generate(ids, max_new_tokens=8), expected)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from helpers import write_flags
-from tiny_models import HandWritten, assert_near, assert_same, built, step, tokens
+from tiny_models import HandWritten, assert_near, assert_same, built, served, step, tokens
 from torch._dynamo.testing import CompileCounter
 
 import kernelgate
@@ -122,3 +122,26 @@ def test_a_static_cache_is_used_unless_the_program_would_see_it():
     assert type(caches[-1]).__name__ == "StaticCache"
     model.generate(tokens(), max_new_tokens=4, return_dict_in_generate=True)
     assert type(caches[-1]).__name__ == "DynamicCache"
+
+
+def test_linear_layers_call_matmul_for_a_few_rows_without_gradients():
+    model = built("qwen2").eval()  # three of each block's seven have a bias
+    with torch.no_grad():
+        expected = model(tokens()).logits
+    assert "linear" not in models.offered(model)
+    with served("matmul") as calls:
+        assert models.offered(model)["linear"] == ["matmul"]
+        applied = kernelgate.apply(model, {"linear": "matmul"})
+        model(tokens())
+        with torch.no_grad():
+            model(tokens(6, 11))
+            with torch.autocast("cpu"):
+                model(tokens())
+            assert not calls["matmul"]
+            assert_near({"logits": model(tokens()).logits}, {"logits": expected})
+            assert calls["matmul"] == 2 * 4
+            with pytest.raises(RuntimeError, match="cannot be multiplied"):
+                model.model.layers[0].mlp.up_proj(torch.ones(2, 16))
+    with torch.no_grad():
+        applied.undo()
+        assert_same(model(tokens()).logits, expected)

@@ -97,12 +97,23 @@ def test_experts_that_are_batched_are_captured_and_those_in_a_loop_arent(graphs)
     assert replays(model, graphs) == [5, 7, 6]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"sliding_window": 6}, {"sliding_window": None, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}],
-)
-def test_a_step_that_depends_on_python_isnt_captured(graphs, settings):
-    assert replays(built("mistral", **settings).eval(), graphs) == []
+@pytest.mark.parametrize("kind", ["mistral", "gemma3_text"])
+@pytest.mark.parametrize(("window", "expected"), [(32, [5, 7]), (4, [5, 7]), (10, [1, 2, 3, 4])])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_sliding_window_has_one_graph_until_it_is_full_and_another_after(graphs, kind, window, expected, batch):
+    layers = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
+    assert replays(built(kind, sliding_window=window, **layers).eval(), graphs, [(batch, 7)] * 2) == expected
+
+
+def test_a_step_that_reads_a_windows_count_isnt_captured(graphs):
+    model = built("mistral", sliding_window=4).eval()
+    forward = model.model.forward
+    model.model.forward = lambda position_ids, **inputs: forward(**inputs)  # it then counts for itself
+    assert replays(model, graphs) == []
+
+
+def test_a_step_that_depends_on_a_tensors_value_isnt_captured(graphs):
+    assert replays(built(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).eval(), graphs) == []
 
 
 def test_a_hook_still_sees_every_step(graphs):

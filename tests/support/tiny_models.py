@@ -31,9 +31,9 @@ SIZES = {
 
 
 @contextlib.contextmanager
-def served():
-    """Each op has a winner, which computes its baseline. Gives the number of calls that each one got."""
-    calls = Counter()
+def served(*more):
+    """The layers' ops, and these, each have a winner that computes the baseline. Gives how many calls each one got."""
+    calls, ops = Counter(), OPS | {name: getattr(kernels, name) for name in more}
 
     def counting(name, op):
         @functools.wraps(op.baseline)
@@ -44,11 +44,11 @@ def served():
         return variant
 
     with contextlib.ExitStack() as stack:
-        for name, op in OPS.items():
+        for name, op in ops.items():
             stack.enter_context(mock.patch.dict(op.variants))
             with mock.patch("kernelgate.flags.provenance.registered"):  # else this file would be the op's source
                 op.variant("counting")(counting(name, op))
-        stack.enter_context(kernelgate.override({op.name: "counting" for op in OPS.values()}))
+        stack.enter_context(kernelgate.override({op.name: "counting" for op in ops.values()}))
         yield calls
 
 

@@ -69,9 +69,10 @@ class Replay:
     def forward(self, seed: int = 0, **more: Any) -> Any:
         return self._prepared(seed, more)()
 
-    def step(self) -> Callable[[], None]:
+    def step(self, most_tokens: int | None = None) -> Callable[[], None]:
         """One step, ready to be measured: the forward pass, and the backward pass if the program has one."""
-        forward = self._prepared(0, {})
+        is_cut = self.generates and most_tokens and most_tokens < self.kwargs["max_new_tokens"]
+        forward = self._prepared(0, {"max_new_tokens": most_tokens} if is_cut else {})
 
         def step() -> None:
             output = forward()

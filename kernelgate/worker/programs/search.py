@@ -16,9 +16,11 @@ from kernelgate.worker.programs.outputs import Reference
 from kernelgate.worker.programs.replay import FLAGS, Choices, Replay, of_all_ranks
 
 _OFF = {LAYERS: "off"}
-_ONLY_FOR_GENERATE, _NOT_FOR_GENERATE = ("cache",), ("blocks",)
+_ONLY_FOR_GENERATE, _NOT_FOR_GENERATE = ("cache", "linear"), ("blocks",)
+_SERVING: dict[str, Choices] = {LAYERS: {}, "linear": {"linear": "matmul", **_OFF}}  # what calls each one's variants
 _TRIAL_SECONDS, _PROOF_SECONDS = 4.0, 12.0
 _LONG_SECONDS = 0.1  # a step that is too long to notice cold caches
+_VERIFIED_TOKENS = 4  # of a `generate`, whose later steps make the same calls
 _PATIENCE = 4  # times as long, for a large gain that some block contradicts
 _FEWEST_IF_PLAIN, _FEWEST_IF_CLOSE = 3, 8  # blocks; three processes of the first are enough for the sign test
 
@@ -102,7 +104,7 @@ class Search:
     def _judge(self, trial: TrialFound, candidate: Mapping[str, str], *, must_win: bool) -> None:
         margin = self._plan["margin"]
         try:
-            if trial["choice"] == LAYERS and (wrong := self._wrong_variant()):
+            if trial["choice"] in _SERVING and (wrong := self._wrong_variant(trial["choice"])):
                 trial["reason"] = wrong
                 return
             self._replay.use(candidate)
@@ -119,17 +121,19 @@ class Search:
         trial["kept"] = wins or not (must_win or trial["harmful"])
         trial["reason"] = "faster" if wins else "slower" if trial["harmful"] else "no clear gain"
 
-    def _wrong_variant(self) -> str:
+    def _wrong_variant(self, choice: str) -> str:
         """Each call that a variant serves in one step is compared with the baseline, on its real tensors."""
-        self._replay.use({})
+        self._replay.use(_SERVING[choice])
+        earlier = list(verify_file.mismatches(paths.home()))
         os.environ["KERNELGATE_VERIFY"] = "1"
         lookup.forget()
         try:
-            self._replay.seconds()
+            self._replay.step(most_tokens=_VERIFIED_TOKENS)()
         finally:
             del os.environ["KERNELGATE_VERIFY"]
             lookup.forget()
-        found = [one for each in of_all_ranks(list(verify_file.mismatches(paths.home()))) for one in each]
+        new = [one for one in verify_file.mismatches(paths.home()) if one not in earlier]
+        found = [one for each in of_all_ranks(new) for one in each]
         return next((f"{one.op}:{one.variant} is wrong on the program's tensors: {one.reason}" for one in found), "")
 
     def _calls(self, choices: Mapping[str, str]) -> dict[str, tuple[int, int]]:
