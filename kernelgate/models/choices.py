@@ -10,20 +10,19 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelgate.flags import lookup, overrides
-from kernelgate.models import blocks, decoding, linears, mlps, patching, sampling
+from kernelgate.models import blocks, decoding, experts, linears, mlps, patching, sampling
 from kernelgate.models.model_identity import identity
 from kernelgate.protocol import LAYERS
 
 # Each choice's options, with the features that they need.
 _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "attention": {"sdpa": (), "cudnn": ("torch.cudnn_attention",)},
-    "experts": {"eager": (), "batched_mm": (), "grouped_mm": ("torch.grouped_mm",)},
+    "experts": {"eager": (), "batched_mm": (), "grouped_mm": ("torch.grouped_mm",), "permuted": ("torch.grouped_mm",)},
     "blocks": {"compiled": ("compile.inductor",)},
     "cache": {"graphed": ("graphs.capture",), "static": ("compile.inductor", "graphs.capture")},
     "linear": {"matmul": ()},
     LAYERS: {"off": ()},
 }
-_MOST_COPIED_BYTES = 256 << 20
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -158,53 +157,26 @@ def _attention(model: nn.Module, option: str) -> Iterator[None]:
 
     # On each layer, so that it holds when checkpointing runs one again.
     layers = [module for module in model.modules() if hasattr(module, "is_causal")]
-    with _patched([patching.wrap(layer, "forward", cudnn_first) for layer in layers]):
+    with patching.kept([patching.wrap(layer, "forward", cudnn_first) for layer in layers]):
         yield
 
 
-@contextlib.contextmanager
-def _experts(model: nn.Module, option: str) -> Iterator[None]:
-    pretrained = pretrained_in(model)
-    before = pretrained.config._experts_implementation
-
-    def unless_large(own: patching.Method, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`batched_mm` copies an expert for each token that is sent to it, and a later batch may be far larger."""
-        routes = args[1] if len(args) > 1 else kwargs["top_k_index"]
-        size = sum(parameter.nbytes for parameter in layer.parameters())
-        if routes.numel() * size // layer.num_experts <= max(size, _MOST_COPIED_BYTES):
-            return own(layer, *args, **kwargs)
-        now, layer.config._experts_implementation = layer.config._experts_implementation, before
-        try:
-            return own(layer, *args, **kwargs)
-        finally:
-            layer.config._experts_implementation = now
-
-    pretrained.set_experts_implementation(option)
-    layers = list(filter(mlps.holds_experts, model.modules())) if option == "batched_mm" else []
-    with _patched([patching.wrap(layer, "forward", unless_large) for layer in layers]):
-        yield
-    pretrained.set_experts_implementation(before)
+def _experts(model: nn.Module, option: str) -> contextlib.AbstractContextManager[None]:
+    return experts.implementation(pretrained_in(model), option)
 
 
 def _compiled_blocks(model: nn.Module, option: str) -> contextlib.AbstractContextManager[None]:
     free = [block for block in blocks.find(model) if not patching.is_replaced(block, "forward")]
-    return _patched([blocks.compiled(block) for block in free])
+    return patching.kept([blocks.compiled(block) for block in free])
 
 
 def _static_cache(model: nn.Module, option: str) -> contextlib.AbstractContextManager[None]:
-    return _patched(decoding.static_cache(pretrained_in(model), graphed=option == "graphed"))
+    return patching.kept(decoding.static_cache(pretrained_in(model), graphed=option == "graphed"))
 
 
 def _linear(model: nn.Module, option: str) -> contextlib.AbstractContextManager[None]:
     free = [layer for layer in linears.find(model) if not patching.is_replaced(layer, "forward")]
-    return _patched([linears.served(layer) for layer in free])
-
-
-@contextlib.contextmanager
-def _patched(patches: list[patching.Patch]) -> Iterator[None]:
-    yield
-    for patch in reversed(patches):
-        patch.undo()
+    return patching.kept([linears.served(layer) for layer in free])
 
 
 _SETTERS: dict[str, Callable[[nn.Module, str], contextlib.AbstractContextManager[None]]] = {

@@ -1,7 +1,8 @@
 """Methods replaced on one instance of a module. A pickle, a copy or a replica of it has none of them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, MethodType
 from typing import Any
 
@@ -77,6 +78,13 @@ def wrap(module: nn.Module, name: str, serve: Serve) -> Patch:
 def _code_for(code: CodeType, method: str) -> CodeType:
     """torch.compile limits the compilations of a code object, so unrelated methods mustn't share one."""
     return code.replace(co_qualname=f"{code.co_name} of {method}")
+
+
+@contextlib.contextmanager
+def kept(patches: list[Patch]) -> Iterator[None]:
+    yield
+    for patch in reversed(patches):
+        patch.undo()
 
 
 def is_replaced(module: nn.Module, name: str) -> bool:

@@ -16,7 +16,7 @@ def test_a_window_and_packed_documents_train_as_they_did(window, is_packed):
     exact = step(model, ids, **inputs)
     own = step(model.bfloat16(), ids, **inputs)
     applied = kernelgate.apply(model)
-    with kernelgate.override({"all": False, "attention": "banded"}):
+    with kernelgate.override({"attention": "banded"}):
         found = step(model, ids, **inputs)
     assert applied.calls()["kernelgate.attention"] == (2, 2)
     for name in exact.keys() - {"loss"}:

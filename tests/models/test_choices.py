@@ -27,7 +27,7 @@ def test_an_option_is_offered_only_with_its_features():
     kernelgate.reload()
     assert models.offered(model) == {
         "attention": ["cudnn"],
-        "experts": ["batched_mm", "grouped_mm"],
+        "experts": ["batched_mm", "grouped_mm", "permuted"],
         "blocks": ["compiled"],
         "cache": ["graphed", "static"],
     }
@@ -40,7 +40,9 @@ def test_sdpa_isnt_offered_where_it_would_drop_a_soft_cap():
     assert "attention" not in models.offered(model)
 
 
-@pytest.mark.parametrize("choice", [{"experts": "eager"}, {"experts": "batched_mm"}, {"attention": "cudnn"}])
+@pytest.mark.parametrize(
+    "choice", [{"experts": "eager"}, {"experts": "batched_mm"}, {"experts": "permuted"}, {"attention": "cudnn"}]
+)
 def test_a_choice_keeps_the_results_and_is_undone(choice):
     model = experts()
     expected = step(model)
@@ -52,7 +54,7 @@ def test_a_choice_keeps_the_results_and_is_undone(choice):
 
 
 def test_batched_experts_leave_a_large_batch_to_the_models_own(monkeypatch):
-    monkeypatch.setattr("kernelgate.models.choices._MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr("kernelgate.models.experts._MOST_COPIED_BYTES", 0)
     model, seen = experts(num_hidden_layers=1), []
     model.set_experts_implementation("eager")
     layer = model.model.layers[0].mlp.experts

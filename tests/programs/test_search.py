@@ -156,7 +156,7 @@ def test_the_calls_of_a_static_cache_are_made_for_the_record_and_nothing_else_ch
     assert torch.equal(torch.get_rng_state(), seed) and "generate" not in vars(model)
 
 
-@pytest.mark.parametrize(("after", "count"), [([2.0], 8), ([1.0], 7), ([9.0, 9.0, *[1.0] * 99], 25)])
+@pytest.mark.parametrize(("after", "count"), [([2.0], 8), ([1.0], 3), ([9.0, 9.0, *[1.0] * 99], 25)])
 def test_a_large_gain_that_one_block_contradicts_is_timed_for_longer(monkeypatch, after, count):
     class Scripted:
         now, side, times = 0.0, None, itertools.cycle(after)

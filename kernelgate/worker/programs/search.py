@@ -48,7 +48,8 @@ class Search:
                 self._try(choice, option, must_win=False)
         layers = self._try(LAYERS, "on", must_win=LAYERS in held) if has_winners else None
         before = self._best
-        for choice in sorted(offered, key=lambda choice: choice not in _ONLY_FOR_GENERATE):  # the largest gain first
+        # The largest gain comes first. Compiled blocks come last, since they bypass what the others replace.
+        for choice in sorted(offered, key=lambda choice: (choice not in _ONLY_FOR_GENERATE, choice == "blocks")):
             for option in offered[choice]:
                 if option != held.get(choice) and not self._is_needless(choice, option):
                     self._try(choice, option)
@@ -193,8 +194,8 @@ def _race(replay: Replay, a: Choices, b: Choices, seconds: float, if_plain: int,
         ratios = blocks.ratios(found)
         # Only more blocks can outvote one that other work has disturbed.
         allowed = seconds * (_PATIENCE if median(ratios) > blocks.PLAIN and min(ratios) <= 1 else 1)
-        is_late = any(of_all_ranks(time.perf_counter() - began > allowed))
         is_plain = blocks.is_plain(found)
+        is_late = any(of_all_ranks(time.perf_counter() - began > (_TRIAL_SECONDS if is_plain else allowed)))
         if_soon = blocks.FEWEST_BLOCKS if is_plain else blocks.BLOCKS
         if len(found) >= ((if_plain if is_plain else if_close) if is_late else if_soon):
             break
