@@ -19,9 +19,9 @@ _MOE = "transformers.integrations.moe"
 def implementation(model: Any, option: str) -> Iterator[None]:
     before = model.config._experts_implementation
     model.set_experts_implementation("grouped_mm" if option == "permuted" else option)
-    serve = {"batched_mm": functools.partial(_unless_large, before), "permuted": _permuted}.get(option)
-    layers = filter(mlps.holds_experts, model.modules())
-    with patching.kept([patching.wrap(layer, "forward", serve) for layer in layers] if serve else []):
+    ways: dict[str, patching.Serve] = {"batched_mm": functools.partial(_unless_large, before), "permuted": _permuted}
+    layers = filter(mlps.holds_experts, model.modules()) if option in ways else ()
+    with patching.kept([patching.wrap(layer, "forward", ways[option]) for layer in layers]):
         yield
     model.set_experts_implementation(before)
 
@@ -89,7 +89,7 @@ class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tensor, back: Tensor) -> Tensor:
         ctx.save_for_backward(tokens, back)
-        return rows[back.flatten()].unflatten(0, back.shape).sum(1, dtype=rows.dtype)
+        return rows[back.flatten()].view(*back.shape, -1).sum(1, dtype=rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
