@@ -71,6 +71,17 @@ def test_the_banded_kernel_takes_any_width(width):
     assert_attends(forced("banded"), q, k, v, documents=ids_of("ordered", 2, 300, "cuda"))
 
 
+@pytest.mark.parametrize("width", [64, 256])
+def test_a_banded_row_that_one_key_takes_gives_that_keys_value_exactly(width):
+    q, k, v = (torch.randn(2, 2, 512, width, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    q *= 2**16
+    best = (q.double() @ k.double().mT / width**0.5).topk(2)
+    is_taken = best.values[..., 0] - best.values[..., 1] > 100
+    expected = v.gather(2, best.indices[..., :1].expand_as(v))
+    assert is_taken.float().mean() > 0.9
+    assert torch.equal(forced("banded")(q, k, v, causal=False)[is_taken], expected[is_taken])
+
+
 @pytest.mark.parametrize("variant", EAGER)
 def test_any_stride_and_alignment(variant):
     q, k, v = draw(333, 333, requires_grad=True, **HALF)

@@ -44,14 +44,16 @@ def attend(
     peak = tl.full((M,), -3e38, tl.float32)  # finite, or a row that has seen nothing yet would turn to NaN
     for at in range(span[0], span[3]):
         scores = masked(tl.dot(query, load(k, sequence, head // group_size, at * N).T), span, view, at)
-        higher = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
-        shares = tl.exp2(scores * log2_scale - higher[:, None])
-        decay = tl.exp2(peak - higher)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        # Scaled first, the two would fuse, and a huge score's share wouldn't be exactly 1. Its rounding to 16 bits
+        # would then move the output, and leave a gradient in a row that has none.
+        shares = tl.exp2((scores - higher[:, None]) * log2_scale)
+        decay = tl.exp2((peak - higher) * log2_scale)
         weight, peak = weight * decay + tl.sum(shares, 1), higher
         value = load(v, sequence, head // group_size, at * N)
         total = tl.dot(shares.to(value.dtype), value, total * decay[:, None])
     row = block * M + tl.arange(0, M)
-    tl.store(log_sums + plane.to(tl.int64) * queries + row, peak + tl.log2(weight), mask=row < queries)
+    tl.store(log_sums + plane.to(tl.int64) * queries + row, peak * log2_scale + tl.log2(weight), mask=row < queries)
     store(out, sequence, head, block * M, total * (1 / weight)[:, None])
 
 
