@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernelgate.kernels._activation import geglu, swiglu
+from kernelgate.kernels._activation import cases, geglu, swiglu
 
 pytestmark = pytest.mark.filterwarnings("ignore:there are no flags")
 
@@ -57,7 +57,22 @@ def test_each_pass_is_one_launch(device):
 @pytest.mark.parametrize("op", [swiglu, geglu], ids=["swiglu", "geglu"])
 def test_bf16_has_cases_for_decoding_prefill_and_training(op):
     wanted = {("bfloat16", "small", False), ("bfloat16", "large", False), ("bfloat16", "large", True)}
-    assert layer_checks.timed_buckets(op) >= wanted
+    assert layer_checks.timed_buckets(op) >= wanted | {("bfloat16", "huge", True)}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "trains", "expected"),
+    [
+        (6143, torch.bfloat16, True, "large"),
+        (6144, torch.bfloat16, True, "huge"),
+        (6144, torch.float16, True, "huge"),
+        (6144, torch.float32, True, "large"),
+        (6144, torch.bfloat16, False, "large"),
+    ],
+)
+def test_training_calls_that_outlast_a_slow_host_have_their_own_bucket(tokens, dtype, trains, expected):
+    both = torch.empty(tokens, 2 * 8192, dtype=dtype, device="meta", requires_grad=trains)
+    assert cases.size_class(both) == cases.size_class(*both.chunk(2, 1)) == expected
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120a"])

@@ -8,11 +8,16 @@ from kernelgate.kernels import _layers
 
 # The fewest elements of a large call. Below them the host sets the pace, and a backward pass costs it much more.
 _LARGE, _LARGE_WITH_GRADIENTS = 2**22, 2**25
+# A slow host sets the pace of the smallest large ones too, in 16 bits. That mustn't decide for those that it can't.
+_HUGE_WITH_GRADIENTS = 3 * 2**24
 
 
 def size_class(gate: torch.Tensor, up: torch.Tensor | None = None, *, approximate: str = "none") -> str:
     tracked = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in (gate, up))
-    return _layers.size_class(gate, (_LARGE_WITH_GRADIENTS if tracked else _LARGE) * (2 if up is None else 1))
+    parts = 2 if up is None else 1
+    name = _layers.size_class(gate, parts * (_LARGE_WITH_GRADIENTS if tracked else _LARGE))
+    is_huge = tracked and name == "large" and gate.itemsize == 2 and gate.numel() >= parts * _HUGE_WITH_GRADIENTS
+    return "huge" if is_huge else name
 
 
 def _case(tokens: int, width: int, dtype: str = "bfloat16", **more: object) -> dict[str, Any]:
@@ -23,9 +28,11 @@ SWIGLU = [
     _case(1, 14336),  # Llama 3 8B, Mistral 7B
     _case(8192, 768, halves=True),  # the experts of Qwen3 30B-A3B
     _case(4096, 8192, grad=True),  # Llama 3.2 1B
+    _case(6144, 8192, grad=True),
     _case(16, 11008, "float16"),  # Llama 2 7B
     _case(512, 11008, "float16"),
     _case(4096, 11008, "float16", grad=True),
+    _case(4608, 11008, "float16", grad=True),
     _case(1024, 4864, "float32"),  # Qwen2.5 0.5B
     _case(8192, 4864, "float32", grad=True),
 ]
@@ -33,6 +40,7 @@ GEGLU = [
     _case(1, 14336, approximate="tanh"),  # Gemma 2 9B
     _case(512, 9216, approximate="tanh"),  # Gemma 2 2B
     _case(4096, 9216, approximate="tanh", grad=True),
+    _case(5632, 9216, approximate="tanh", grad=True),
     _case(4096, 1152, "float16", halves=True),  # ModernBERT base
     _case(8192, 6912, "float32", approximate="tanh", grad=True),  # Gemma 3 1B
 ]
