@@ -96,13 +96,21 @@ def others() -> Table:
 
 def models() -> Table:
     sides = {"eager": "Eager", "liger": "Liger", "compiled": "`torch.compile`", "kernelgate": "`run`"}
-    cell = "{0[milliseconds]:.0f} ms, {1:.1f} GiB, after {0[startup_seconds]:.0f} s"
+
+    def cell(name: str, side: Row) -> str:
+        memory = f", {side['bytes'] / 2**30:.1f}" if name.endswith("train") else ""
+        startup = "" if side["startup_seconds"] is None else f" ({side['startup_seconds']:.0f})"
+        return f"{side['milliseconds']:.0f}{memory}{startup}"
+
     rows: list[tuple[str, ...]] = []
     for name, row in _read("models").items():
-        found = (row["sides"].get(side) for side in sides)
-        cells = (cell.format(one, one["bytes"] / 2**30) if one else "" for one in found)
-        rows.append((f"`{name}`", *cells, f"{row['tune_seconds']:.0f} s"))
-    return ("Row", *sides.values(), "`tune`"), rows
+        found = row["sides"]
+        best = min(found.keys() - {"kernelgate"}, key=lambda side: found[side]["milliseconds"])
+        gain = f"{found[best]['milliseconds'] / found['kernelgate']['milliseconds']:.2f}×"
+        met = next(met for what, met in row["targets"].items() if what.startswith(f"{gain} {best}"))
+        cells = (cell(name, found[side]) if side in found else "" for side in sides)
+        rows.append((f"`{name}`", *cells, _marked(gain, met)))
+    return ("ms, GiB (start-up seconds)", *sides.values(), "Over the best peer"), rows
 
 
 def _is(row: Row, op: str, caller: str) -> bool:
