@@ -49,7 +49,8 @@ def test_attention_with_an_fp32_log_sum_passes_at_every_scale(tokens):
     op.variant("fused", accepts=lambda q, k, v: q.shape[-1] == 64)(lambda q, k, v: Fused.apply(q, k, v))
     found = correctness.check(op, "fused", case, torch.device("cpu"), contextlib.nullcontext, stress.Scope(["scale"]))
     assert found["status"] == "right", found["reason"]
-    assert found["details"]["stressed"]["scale"] > 20
+    # How many the baseline copes with follows the CPU's instructions: 20 to 22 with AVX2, and 21 to 24 without.
+    assert found["details"]["stressed"]["scale"] >= 20
 
 
 @pytest.mark.parametrize(("unlucky", "counts"), [(lambda draw: draw > 1, False), (lambda draw: False, True)])
