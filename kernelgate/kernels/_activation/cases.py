@@ -8,7 +8,7 @@ from kernelgate.kernels import _layers
 
 # The fewest elements of a large call. Below them the host sets the pace, and a backward pass costs it much more.
 _LARGE, _LARGE_WITH_GRADIENTS = 2**22, 2**25
-# A slow host sets the pace of the smallest large ones too, in 16 bits. That mustn't decide for those that it can't.
+# On a slow host the smallest large 16-bit calls lose to the launch cost, so the larger ones have their own bucket.
 _HUGE_WITH_GRADIENTS = 3 * 2**24
 
 
