@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from kernelgate.flags import lookup
-from kernelgate.models import patching, sampling, windows
+from kernelgate.models import patching, running_ahead, sampling, windows
 
-# With any of these the program has its own cache, or is given this one back, or the cache is reordered or cropped.
-_THEIRS = ("past_key_values", "cache", "cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit")
+_THEIRS = ("past_key_values", "cache", "cache_implementation")  # with any of these the program has its own cache
+_APPENDING = ("greedy_search", "sample")  # the other modes reorder or crop it
 _LOOKS = 2  # a kernel's first launch may copy something to the GPU once and for all
 _last = threading.local()  # its graph lends the next one its memory, of which each would otherwise reserve more
 
@@ -28,15 +28,19 @@ def static_cache(model: nn.Module, *, graphed: bool) -> list[patching.Patch]:
     def generate(own: patching.Method, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call.is_ours = _leaves_the_cache_to_us(model, args, kwargs)
         try:
-            return own(model, *args, **kwargs | ({"cache_implementation": "static"} if call.is_ours else {}))
+            if call.is_ours:
+                ahead = running_ahead.arguments(model, kwargs) if graphed else {}
+                kwargs = kwargs | ahead | {"cache_implementation": "static"}
+            return own(model, *args, **kwargs)
         finally:
             call.is_ours = False
 
     def step(own: patching.Method, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not getattr(call, "is_ours", False):
             return own(model, *args, **kwargs)
-        is_watched = any(patching.is_hooked(module) for module in model.modules())  # a replay would call no hook
-        return model if is_watched else _Steps(model, can_capture, vars(call).setdefault("warm", {}))
+        if running_ahead.is_watched(model):  # a replay would call no hook
+            return model
+        return _Steps(model, can_capture, vars(call).setdefault("warm", {}))
 
     patches = [patching.wrap(model, "generate", generate)]
     return [*patches, patching.wrap(model, "get_compiled_call", step)] if graphed else patches
@@ -47,16 +51,13 @@ def is_cache(value: object) -> bool:
     return hasattr(value, "get_seq_length")
 
 
-def _leaves_the_cache_to_us(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-
-    def setting(name: str) -> Any:
-        values = kwargs.get(name), getattr(config, name, None), getattr(model.generation_config, name, None)
-        return next((value for value in values if value is not None), None)
-
-    is_free = all(setting(name) is None for name in _THEIRS) and not setting("return_dict_in_generate")
-    has_one_text = setting("use_cache") is not False and setting("num_beams") in (None, 1)
-    return is_free and has_one_text and sampling.is_plain_call(args, kwargs)
+def _leaves_the_cache_to_us(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not sampling.is_plain_call(args, kwargs) or any(kwargs.get(name) is not None for name in _THEIRS):
+        return False
+    given = {"generation_config": args[1] if len(args) > 1 else None} | kwargs
+    config, _ = model._prepare_generation_config(**given)
+    is_free = config.cache_implementation is None and config.use_cache and not config.return_dict_in_generate
+    return is_free and config.get_generation_mode() in _APPENDING
 
 
 class _Steps:

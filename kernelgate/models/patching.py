@@ -93,6 +93,13 @@ def is_replaced(module: nn.Module, name: str) -> bool:
     return method is not None and method != MethodType(getattr(type(module), name), module)
 
 
+def is_replaced_by_others(module: nn.Module, name: str) -> bool:
+    """Whether the instance has a method that is no patch, over or under those that are."""
+    patches = [one for one in vars(module).get(_LIST, ()) if one.name == name]
+    methods = [vars(module).get(name), *(one.before.get(name) for one in patches)]
+    return any(method is not None and all(method is not one.value for one in patches) for method in methods)
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether leaving out a call of it, or changing what it returns, would be noticed."""
     return bool(

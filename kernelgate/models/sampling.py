@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from kernelgate.kernels import sample
-from kernelgate.models import patching
+from kernelgate.models import patching, running_ahead
 from kernelgate.models.gates import Gate, Gates
 from kernelgate.models.recognition import Swap
 
@@ -22,7 +22,8 @@ def can_generate(module: nn.Module) -> bool:
 
 def is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `generate` runs its own loop, with one model."""
-    return len(args) <= 2 and kwargs.get("assistant_model") is None and kwargs.get("custom_generate") is None
+    is_own_loop = isinstance(kwargs.get("custom_generate"), running_ahead.Loop | None)
+    return len(args) <= 2 and kwargs.get("assistant_model") is None and is_own_loop
 
 
 def swap(module: nn.Module, gates: Gates) -> Swap | None:

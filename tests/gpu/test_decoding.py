@@ -51,3 +51,16 @@ def test_a_step_that_makes_a_tensor_from_a_list_isnt_captured():
     expected = model.generate(ids, max_new_tokens=8)
     kernelgate.apply(model, {"cache": "graphed"})
     assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
+
+
+@pytest.mark.parametrize("after", [1, 5, 19, 20])
+def test_the_host_runs_a_step_ahead_and_the_text_still_ends_where_it_should(after, monkeypatch):
+    model, ids, replays = built(**SIZES).cuda().eval(), tokens(1, 9).cuda(), []
+    options = {"max_new_tokens": 20, "no_repeat_ngram_size": 1}
+    expected = model.generate(ids, **options)[:, : 9 + after]
+    kernelgate.apply(model, {"cache": "graphed"})
+    model.generate(ids, **options)
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    assert torch.equal(model.generate(ids, eos_token_id=int(expected[0, -1]), **options), expected)
+    assert len(replays) == min(after, 19)

@@ -1,16 +1,18 @@
 """Graphed decoding, with a stand-in for CUDA graphs that replays torch's ops and none of the model's Python."""
 
 import contextlib
+import functools
 import threading
+from unittest import mock
 
 import pytest
 import torch
-from tiny_models import assert_near, built, served, tokens
+from tiny_models import WORDS, assert_near, built, served, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernelgate
-from kernelgate.models import decoding
+from kernelgate.models import decoding, running_ahead
 
 
 class Graph(TorchDispatchMode):
@@ -121,3 +123,90 @@ def test_a_hook_still_sees_every_step(graphs):
     model.model.norm.register_forward_pre_hook(lambda *_: seen.append(None))
     assert replays(model, graphs, [(2, 5)]) == []
     assert len(seen) == 2 * 8
+
+
+@pytest.fixture
+def ahead(graphs, monkeypatch):
+    """The CPU has no events, and needs none."""
+    monkeypatch.setattr(torch, "Event", mock.Mock())
+    monkeypatch.setattr(running_ahead, "_is_current", lambda *_, **__: True)
+    monkeypatch.setattr(running_ahead, "_late_loop", running_ahead._late_loop.__wrapped__)
+    return graphs
+
+
+class Streamer(list):
+    def put(self, given):
+        self.append(given.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def ending(model, ids, after):
+    """Options under which each text ends within so many new tokens, and the longest just then."""
+    text = model.generate(ids, max_new_tokens=after, no_repeat_ngram_size=1)
+    options = {"max_new_tokens": 8, "no_repeat_ngram_size": 1, "eos_token_id": text[:, -1].tolist()}
+    assert model.generate(ids, **options).shape == text.shape
+    return options
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("after", [1, 2, 5, 7, 8])
+def test_a_host_that_runs_ahead_makes_one_more_step_which_no_text_or_stream_shows(ahead, batch, after):
+    model, ids, streams = built().eval(), tokens(batch, 7), (Streamer(), Streamer())
+    options = ending(model, ids, after)
+    expected = model.generate(ids, streamer=streams[0], **options)
+    kernelgate.apply(model, {"cache": "graphed"})
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=8)
+    assert torch.equal(model.generate(ids, streamer=streams[1], **options), expected)
+    assert streams[1] == streams[0]
+    assert ahead[-1].replays == min(after, 7)
+
+
+def test_running_ahead_keeps_the_fused_draw_and_reads_no_tensor_but_the_answer(ahead):
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._local_scalar_dense.default or "lift_fresh" in func.__name__:
+                reads.append(func)
+            return func(*args, **(kwargs or {}))
+
+    model, reads, counts = built().eval(), [], []
+    kernelgate.apply(model, {"cache": "graphed"})
+    with served() as calls:
+        model.generate(tokens(), max_new_tokens=8, do_sample=True, top_k=5)
+        assert calls["sample"] == 8
+        for length in (8, 8, 12):
+            reads.clear()
+            with Reads():
+                model.generate(tokens(), max_new_tokens=length, eos_token_id=1, min_new_tokens=0)
+            counts.append(len(reads))
+    assert counts[2] - counts[1] == 4
+
+
+@pytest.mark.parametrize("way", ["processor", "criterion", "prefix", "hook", "own generate"])
+def test_a_program_that_would_notice_the_extra_step_gets_none(ahead, way):
+    model, ids, seen = built().eval(), tokens(1, 7), []
+    options = ending(model, ids, 5) | {
+        "processor": {"logits_processor": [lambda _, scores: seen.append(None) or scores]},
+        "criterion": {"stopping_criteria": [lambda *_: seen.append(None) or torch.tensor([False])]},
+        "prefix": {"prefix_allowed_tokens_fn": lambda *_: seen.append(None) or list(range(WORDS))},
+    }.get(way, {})
+    if way == "hook":
+        model.lm_head.register_forward_hook(lambda *_: seen.append(None))
+    if way == "own generate":
+        own = functools.partial(type(model).generate, model)
+        model.generate = lambda ids, **given: seen.append(given.get("custom_generate")) or own(ids, **given)
+    expected, before = model.generate(ids, **options), seen.copy()
+    kernelgate.apply(model, {"cache": "graphed"})
+    assert torch.equal(model.generate(ids, **options), expected)
+    assert seen == 2 * before
+
+
+@pytest.mark.parametrize(
+    "mode", [{"num_beams": 2}, {"use_mtp": True}, {"prompt_lookup_num_tokens": 2}, {"penalty_alpha": 0.5, "top_k": 3}]
+)
+def test_a_mode_that_reorders_or_crops_the_cache_keeps_its_own(mode):
+    model = built().eval()
+    assert decoding._leaves_the_cache_to_us(model, (tokens(),), {})
+    assert not decoding._leaves_the_cache_to_us(model, (tokens(),), mode)

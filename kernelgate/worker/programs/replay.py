@@ -117,8 +117,9 @@ class Replay:
             return scores
 
         self.forward(logits_processor=[*(self.kwargs.get("logits_processor") or ()), count])
-        fixed = {"max_new_tokens": len(steps), "eos_token_id": None, "stop_strings": None, "max_time": None}
-        self.kwargs = {key: value for key, value in self.kwargs.items() if key != "stopping_criteria"} | fixed
+        self.kwargs |= {"max_new_tokens": len(steps), "eos_token_id": None, "stop_strings": None, "max_time": None}
+        if self.kwargs.get("stopping_criteria"):  # with none, the host could run ahead as the program's can't
+            self.kwargs["stopping_criteria"] = [lambda tokens, *_, **__: tokens.new_zeros(len(tokens)).bool()]
 
 
 def with_static_cache(model: Module, generate: Callable[..., Any], arguments: Arguments) -> None:
