@@ -320,6 +320,11 @@ features:
     why: "Tensor cores from portable C++"
     mentions: [WMMA]
     actions: [Keep it as the fallback for older GPUs]
+  mma.sync:
+    source: nvrtc
+    priority: medium
+    why: Tensor cores on operands in registers, for few rows
+    actions: [Rerun the FP4 benchmarks]
   mma.wgmma:
     source: nvrtc
     priority: medium

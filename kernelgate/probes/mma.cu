@@ -22,6 +22,25 @@ extern "C" __global__ void wmma_product(const __half* a, const __half* b, float*
   wmma::store_matrix_sync(c + row * N, sum, N, wmma::mem_row_major);
 }
 
+#elif SYNC_PRODUCT
+// Each warp has 16 rows, and makes 8 columns at a time. A word holds two elements.
+extern "C" __global__ void sync_product(const unsigned* a, const unsigned* b, float2* c) {
+  constexpr int WORDS = K / 2;
+  const int group = threadIdx.x % 32 / 4, place = threadIdx.x % 4, row = threadIdx.x / 32 * 16 + group;
+  for (int column = 0; column < N; column += 8) {
+    float2 upper = {}, lower = {};
+    for (int k = 0; k < WORDS; k += 8) {
+      const unsigned *left = a + row * WORDS + k + place, *right = b + (column + group) * WORDS + k + place;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+          " {%0, %1, %2, %3};"
+          : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
+          : "r"(left[0]), "r"(left[8 * WORDS]), "r"(left[4]), "r"(left[8 * WORDS + 4]), "r"(right[0]), "r"(right[4]));
+    }
+    c[(row * N + column) / 2 + place] = upper;
+    c[((row + 8) * N + column) / 2 + place] = lower;
+  }
+}
+
 #else
 constexpr int PIECES = K / 8;  // of 16 bytes, in a row
 

@@ -1,4 +1,4 @@
-"""Three generations of tensor-core instructions. A newer GPU needn't have an older one's."""
+"""The generations of tensor-core instructions. A newer GPU needn't have an older one's."""
 
 from kernelgate.probes import support
 from kernelgate.probes.cuda_code import Program
@@ -8,6 +8,7 @@ _N, _K = 16, 64  # as in mma.cu
 _THREADS = 128
 
 _WMMA = Program("mma.cu", "wmma_product", "wmma.mma")
+_SYNC = Program("mma.cu", "sync_product", "mma.sync")
 _WGMMA = Program("mma.cu", "wgmma_product", "wgmma.mma_async")
 _TCGEN05 = Program("mma.cu", "tcgen05_product", "tcgen05.mma")
 
@@ -15,6 +16,11 @@ _TCGEN05 = Program("mma.cu", "tcgen05_product", "tcgen05.mma")
 @probe("mma.wmma")
 def wmma() -> Outcome:
     return _multiplies(_WMMA, 64)
+
+
+@probe("mma.sync")
+def sync() -> Outcome:
+    return _multiplies(_SYNC, 64)
 
 
 @probe("mma.wgmma")
@@ -30,6 +36,11 @@ def tcgen05() -> Outcome:
 @compiles("mma.wmma", "nvrtc")
 def wmma_compiles(arch: str) -> Outcome:
     return _WMMA.assemble(arch)
+
+
+@compiles("mma.sync", "nvrtc")
+def sync_compiles(arch: str) -> Outcome:
+    return _SYNC.assemble(arch)
 
 
 @compiles("mma.wgmma", "nvrtc")

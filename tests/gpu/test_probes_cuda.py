@@ -16,6 +16,7 @@ SUPPORTED = [
     *(f"warp.{name}" for name in ("shuffle", "vote", "match", "redux")),
     *(f"memory.{name}" for name in ("cp_async", "mbarrier", "l2_persistence")),
     "mma.wmma",
+    "mma.sync",
     "mma.wgmma",
     "dtype.fp8",
 ]

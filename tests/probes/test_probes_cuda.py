@@ -74,6 +74,7 @@ def wheels(tmp_path):
         ("memory.cp_async", [YES] * 3),
         ("memory.mbarrier", [YES] * 3),
         ("mma.wmma", [YES] * 3),
+        ("mma.sync", [YES] * 3),
         ("mma.wgmma", [NO, YES, NO]),
         ("mma.tcgen05", [NO, NO, YES]),
         ("dtype.fp8", [SOFTWARE, YES, YES]),
@@ -163,6 +164,14 @@ def test_a_missing_header_names_its_wheel(wheels, only_wheels_in, wheel, feature
 def test_code_that_includes_nothing_needs_no_headers(only_wheels_in):
     only_wheels_in()
     assert (headers.folders(), compiled("mma.wgmma", "sm_90a").status) == ([], "compiles")
+
+
+@pytest.mark.parametrize("variant", ["streaming", "wgmma"])
+def test_a_packed_layers_kernel_waits_for_no_probe_that_needs_headers(only_wheels_in, variant):
+    from kernelgate.kernels import quantized_linear
+
+    only_wheels_in()
+    assert {compiled(name, "sm_90a").status for name in quantized_linear.variants[variant].requires} == {"compiles"}
 
 
 @pytest.mark.parametrize(("nvrtc", "place"), [("12.8", "cuda_runtime/include"), ("13.2", "cu13/include")])

@@ -173,7 +173,7 @@ def _fits_scaled_mm(x: torch.Tensor, weight: Quantized, bias: Bias = None, quant
     )
 
 
-_STREAMING_NEEDS = ["mma.wmma", "memory.cp_async"]
+_STREAMING_NEEDS = ["mma.sync", "memory.cp_async"]
 
 
 @quantized_linear.variant("streaming", requires=_STREAMING_NEEDS, accepts=_fits_streaming, packages=["cuda-bindings"])
