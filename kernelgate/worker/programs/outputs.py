@@ -17,7 +17,7 @@ from kernelgate.worker.programs.replay import Replay, of_all_ranks, tensors
 
 TIMES = 4  # what two of torch's attention back ends differ by
 _MOST_ELEMENTS, _MOST_TOKENS = 1 << 22, 16
-_BACK_ENDS = (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+_FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 
 class Incomparable(Exception):
@@ -81,8 +81,11 @@ class Reference:
         return [TIMES * max(pair) for pair in zip(largest, floors, strict=True)]
 
     def _by_back_end(self) -> Iterator[list[_Output]]:
-        for back_end in _BACK_ENDS:
-            with contextlib.suppress(RuntimeError), sdpa_kernel(back_end), torch.no_grad():  # it can't take this call
+        """Each fused one leaves to the others what it can't take, since a model's layers may make unlike calls."""
+        firsts = range(len(_FUSED) if self._replay.device.type == "cuda" else 1)
+        for order in ((), *(_FUSED[first:] + _FUSED[:first] for first in firsts)):
+            back_ends = sdpa_kernel([*order, SDPBackend.MATH], set_priority=True)
+            with contextlib.suppress(RuntimeError), back_ends, torch.no_grad():  # the plain one may run out of memory
                 yield self._outputs()
 
     def _outputs(self, seed: int = 0) -> list[_Output]:
