@@ -23,11 +23,13 @@ def identity(model: nn.Module) -> Identity:
             parameters = [(name, tuple(one.shape), one.dtype) for name, one in module.named_parameters(recurse=False)]
             digest.update(repr((_class_name(module), parameters)).encode())
     count = sum(parameter.numel() for parameter in model.parameters())
-    size = next(
-        (f"{count / unit:.3g}{mark}" for unit, mark in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= unit), count
-    )
     name = _class_name(model)
-    return Identity(f"{PREFIX}{name}-{digest.hexdigest()[:10]}", f"{name}, {size} parameters")
+    return Identity(f"{PREFIX}{name}-{digest.hexdigest()[:10]}", f"{name}, {_in_short(count)} parameters")
+
+
+def _in_short(count: int) -> str:
+    rounded, units = float(f"{count:.3g}"), ((1e9, "B"), (1e6, "M"), (1e3, "k"))
+    return next((f"{rounded / unit:g}{mark}" for unit, mark in units if rounded >= unit), str(count))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -149,3 +149,8 @@ def test_it_is_silent_and_needs_no_transformers(project):
     )
     ran = project.python(program)
     assert (ran.stdout, ran.stderr) == ("<kernelgate: 1 layers swapped, 0 skipped> False\n", "")
+
+
+@pytest.mark.parametrize(("count", "size"), [(999, "999"), (1000, "1k"), (999_885_952, "1B"), (1_235_814_400, "1.24B")])
+def test_a_models_label_rounds_its_size(count, size):
+    assert models.identity(torch.nn.Linear(count, 1, bias=False, device="meta")).label == f"Linear, {size} parameters"
