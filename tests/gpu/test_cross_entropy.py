@@ -107,3 +107,10 @@ def test_a_weight_of_over_two_billion_elements(room):
     torch.testing.assert_close(loss, right, rtol=2e-3, atol=0)
     assert (gradient[-used:] - expected).float().norm() < 0.02 * expected.float().norm()
     assert gradient[:-used].amax() == gradient[:-used].amin() == 0
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("words", [1001, 50257])
+def test_the_row_kernel_alone(words, softcap):
+    """With no product around it, since cuBLAS's kernels can crash racecheck."""
+    losses.rows_alone(GPU, words, softcap)

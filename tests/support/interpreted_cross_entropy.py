@@ -40,6 +40,8 @@ for dtype in ("float32", "float16", "bfloat16"):
     ):
         losses.assert_right(variant, losses.small(CPU, dtype, **more))
 chunked.ROW_VECTORS = 4  # one step, which is quicker
+losses.rows_alone(CPU, 1001, None)
+losses.rows_alone(CPU, 301, 30.0)
 losses.extreme_values(variant, CPU, "float32")
 losses.loss_scaling(variant, CPU)
 losses.backward_passes(variant, CPU)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelgate.kernels._cross_entropy import cases, linear_cross_entropy
+from kernelgate.kernels._cross_entropy import cases, chunked, linear_cross_entropy
 from kernelgate.trials.calls import Call
 from kernelgate.trials.numerics import require_close
 from kernelgate.trials.runs import same_bytes
@@ -99,3 +99,14 @@ def compiling(function, device, backend):
     compiled = torch.compile(lambda **given: function(**given), fullgraph=True, dynamic=True, backend=backend)
     for more in ({"divisor": "number", "softcap": 30.0}, {"tokens": 9, "train": "hidden"}, {"train": "none"}):
         assert_right(compiled, small(device, **more))
+
+
+def rows_alone(device, words, softcap):
+    logits = (5 * torch.randn(3, -(-words // 64) * 64, device=device))[:, :words]
+    labels, found = torch.tensor([0, -100, words - 1], device=device), torch.empty(3, device=device)
+    exact = logits.double().requires_grad_()
+    capped = exact if softcap is None else softcap * (exact / softcap).tanh()
+    wanted = torch.nn.functional.cross_entropy(capped, labels, reduction="none")
+    wanted.sum().backward()
+    chunked.row_losses(logits, labels, found, torch.ones((), device=device), -100, softcap, True)
+    torch.testing.assert_close((found, logits), (wanted.float(), exact.grad.float()), rtol=1e-4, atol=1e-5)
