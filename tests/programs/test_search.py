@@ -171,3 +171,35 @@ def test_a_large_gain_that_one_block_contradicts_is_timed_for_longer(monkeypatch
     scripted = Scripted()
     monkeypatch.setattr(search, "time", SimpleNamespace(perf_counter=lambda: scripted.now))
     assert len(search.prove(scripted, {})) == count
+
+
+def test_the_limit_is_measured_even_if_no_fused_back_end_takes_all_of_a_models_calls():
+    """On a GPU that is so for Gemma, whose layers have either a mask or grouped heads."""
+
+    def limit(has_odd_call):
+        model = tiny_models.built(num_hidden_layers=12).bfloat16()
+        if has_odd_call:
+            q, attend = torch.ones(1, 1, 2, 8), torch.nn.functional.scaled_dot_product_attention
+            model.lm_head.register_forward_hook(lambda _, __, out: out * attend(q, q, q[..., :1]).mean().item())
+        with replay_of(model) as replay:
+            return max(Reference(replay)._limits)
+
+    assert limit(True) == limit(False) > 2 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wins_alone", "expected"), [(True, ["graphed off", "graphed"]), (False, ["graphed off", "", "graphed"])]
+)
+def test_a_graph_is_tried_before_the_layers_and_if_it_loses_after_them_too(monkeypatch, wins_alone, expected):
+    def judge(_, trial, candidate, must_win):
+        tried.append(" ".join(sorted(candidate.values())))
+        trial.update(kept=wins_alone or "layers" not in candidate, speedup=1.0)
+
+    tried = []
+    monkeypatch.setattr(search.models, "offered", lambda model: {"cache": ["graphed"]})
+    monkeypatch.setattr(search.Search, "_judge", judge)
+    monkeypatch.setattr(search, "prove", lambda *_: [])
+    with tiny_models.served(), replay_of(tiny_models.built(num_hidden_layers=1).eval(), generates=True) as replay:
+        search.Search(replay, {"search": {}, "margin": 1.02, "barred": []}, found := {}, lambda: None).run()
+    assert tried == expected and found["choices"] == {"cache": "graphed"}

@@ -11,11 +11,12 @@ from torch.profiler import ProfilerActivity, profile
 from kernelgate.worker.programs.replay import Replay
 
 _MOST_OPS = 8
+_MOST_TOKENS = 16  # of a `generate`: each makes thousands of events, which take eight times as long to read
 
 
 def shares(replay: Replay) -> dict[str, float]:
     """By the outermost of torch's ops: on a GPU, the time of the kernels that it launched."""
-    on_gpu, total = replay.device.type == "cuda", 1e9 * replay.seconds()
+    on_gpu, total = replay.device.type == "cuda", 1e9 * replay.seconds(_MOST_TOKENS)
     events = _events(replay, activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
     ops = (event for event in events if event.device_type() == DeviceType.CPU and event.name().startswith("aten::"))
     times, outermost = Counter[str](), dict[int, str]()
@@ -55,7 +56,7 @@ def peak_bytes(replay: Replay) -> int:
 
 
 def _events(replay: Replay, **options: Any) -> list[Any]:
-    step = replay.step()
+    step = replay.step(_MOST_TOKENS)
     with profile(**options) as profiler:
         step()
     assert profiler.profiler and profiler.profiler.kineto_results

@@ -85,8 +85,8 @@ class Replay:
         synchronize(self.model)
         return step
 
-    def seconds(self) -> float:
-        step = self.step()
+    def seconds(self, most_tokens: int | None = None) -> float:
+        step = self.step(most_tokens)
         began = time.perf_counter()
         step()
         return time.perf_counter() - began

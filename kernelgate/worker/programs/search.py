@@ -18,7 +18,7 @@ from kernelgate.worker.programs.replay import FLAGS, Choices, Replay, of_all_ran
 _OFF = {LAYERS: "off"}
 _ONLY_FOR_GENERATE, _NOT_FOR_GENERATE = ("cache", "linear"), ("blocks",)
 _SERVING: dict[str, Choices] = {LAYERS: {}, "linear": {"linear": "matmul", **_OFF}}  # what calls each one's variants
-_TRIAL_SECONDS, _PROOF_SECONDS = 4.0, 12.0
+_PLAIN_SECONDS, _CLOSE_SECONDS = 4.0, 12.0  # of a race, by how far apart its sides are
 _LONG_SECONDS = 0.1  # a step that is too long to notice cold caches
 _VERIFIED_TOKENS = 4  # of a `generate`, whose later steps make the same calls
 _PATIENCE = 4  # times as long, for a large gain that some block contradicts
@@ -40,21 +40,24 @@ class Search:
         replay.use(None)
         found["before_bytes"] = profiling.peak_bytes(replay)
         offered = {choice: options for choice, options in models.offered(replay.model).items() if self._fits(choice)}
-        has_winners = any(served for _, served in self._calls({}).values())
+        has_winners = any(served for _, served in self._calls({}, _VERIFIED_TOKENS).values())
         replay.use(None)
         # Another program may be why the flag has these, so they need only do no harm here.
         for choice, option in held.items():
             if option in offered.get(choice, ()):
                 self._try(choice, option, must_win=False)
+        # A graph is the largest gain, and shortens every later trial.
+        if "graphed" in offered.get("cache", ()) and held.get("cache") != "graphed":
+            self._try("cache", "graphed")
         layers = self._try(LAYERS, "on", must_win=LAYERS in held) if has_winners else None
         before = self._best
-        # The largest gain comes first. Compiled blocks come last, since they bypass what the others replace.
+        # Compiled blocks come last, since they bypass what the others replace.
         for choice in sorted(offered, key=lambda choice: (choice not in _ONLY_FOR_GENERATE, choice == "blocks")):
             for option in offered[choice]:
                 if option != held.get(choice) and not self._is_needless(choice, option):
                     self._try(choice, option)
         if layers and layers["speedup"] and not layers["kept"] and self._best != before:
-            layers = self._try(LAYERS, "on", must_win=LAYERS in held)  # a graph or a compiler hides launch costs
+            layers = self._try(LAYERS, "on", must_win=LAYERS in held)  # a compiler hides launch costs
 
         choices = {choice: option for choice, option in held.items() if option not in offered.get(choice, ())}
         choices |= {choice: option for choice, option in (self._best or {}).items() if choice != LAYERS}
@@ -79,8 +82,12 @@ class Search:
         return choice not in (_NOT_FOR_GENERATE if self._replay.generates else _ONLY_FOR_GENERATE)
 
     def _is_needless(self, choice: str, option: str) -> bool:
-        """Compiling a whole step takes a minute, in each process, and would drop the variants that a graph holds."""
-        graphed = (one for one in self._found["tried"] if (one["choice"], one["option"]) == (choice, "graphed"))
+        graphed = [one for one in self._found["tried"] if (one["choice"], one["option"]) == (choice, "graphed")]
+        if option == "graphed":  # one that lost may win with the layers, whose attention reads only the filled cache
+            return (
+                self._best is None or LAYERS in self._best or any(one["kept"] or not one["speedup"] for one in graphed)
+            )
+        # Compiling a whole step takes a minute, in each process, and would drop the variants that a graph holds.
         return option == "static" and any(one["kept"] and (one["speedup"] or 0) > blocks.PLAIN for one in graphed)
 
     def _try(self, choice: str, option: str, *, must_win: bool = True) -> TrialFound:
@@ -112,7 +119,7 @@ class Search:
             if (drift := self._reference.drift()).error > drift.limit:
                 trial["reason"] = f"it changes the outputs by {drift.error:.2g}, and the limit is {drift.limit:.2g}"
                 return
-            ratios = sorted(blocks.ratios(_race(self._replay, self._best, candidate, _TRIAL_SECONDS, 1, 1)))
+            ratios = sorted(blocks.ratios(_race(self._replay, self._best, candidate, 1, 1)))
         except Exception as error:
             trial["reason"] = f"it fails: {described(error)}"
             return
@@ -129,7 +136,7 @@ class Search:
         os.environ["KERNELGATE_VERIFY"] = "1"
         lookup.forget()
         try:
-            self._replay.step(most_tokens=_VERIFIED_TOKENS)()
+            self._replay.seconds(_VERIFIED_TOKENS)
         finally:
             del os.environ["KERNELGATE_VERIFY"]
             lookup.forget()
@@ -137,14 +144,14 @@ class Search:
         found = [one for each in of_all_ranks(new) for one in each]
         return next((f"{one.op}:{one.variant} is wrong on the program's tensors: {one.reason}" for one in found), "")
 
-    def _calls(self, choices: Mapping[str, str]) -> dict[str, tuple[int, int]]:
+    def _calls(self, choices: Mapping[str, str], most_tokens: int | None = None) -> dict[str, tuple[int, int]]:
         """In one step."""
         self._replay.use(None)
         self._replay.use(choices)
         applied = self._replay.applied
         assert applied
         try:
-            self._replay.seconds()
+            self._replay.seconds(most_tokens)
         except Exception:
             if not any(served for _, served in applied.calls().values()):  # else the layers' trial says why
                 raise
@@ -153,7 +160,8 @@ class Search:
 
 def time_flags(replay: Replay, found: ProgramFound) -> None:
     """The configuration that a program gets from the flags file, in a process that has had no other."""
-    replay.seconds()
+    if not replay.generates:  # which has been made once already, to find its length
+        replay.seconds()
     began = time.perf_counter()
     replay.use(FLAGS)
     assert replay.applied
@@ -165,15 +173,15 @@ def time_flags(replay: Replay, found: ProgramFound) -> None:
 
 
 def prove(replay: Replay, choices: Choices) -> list[blocks.Block]:
-    return _race(replay, None, choices, _PROOF_SECONDS, _FEWEST_IF_PLAIN, _FEWEST_IF_CLOSE)
+    return _race(replay, None, choices, _FEWEST_IF_PLAIN, _FEWEST_IF_CLOSE)
 
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def _race(replay: Replay, a: Choices, b: Choices, seconds: float, if_plain: int, if_close: int) -> list[blocks.Block]:
-    """Blocks for about this long, and at least so many.
+def _race(replay: Replay, a: Choices, b: Choices, if_plain: int, if_close: int) -> list[blocks.Block]:
+    """Blocks until its time is up, and at least so many.
 
     After a change of sides one step goes untimed, unless it is a long one of the model's own, which sets nothing up.
     """
@@ -193,9 +201,9 @@ def _race(replay: Replay, a: Choices, b: Choices, seconds: float, if_plain: int,
         found += blocks.measure(time_each, 1, rng)
         ratios = blocks.ratios(found)
         # Only more blocks can outvote one that other work has disturbed.
-        allowed = seconds * (_PATIENCE if median(ratios) > blocks.PLAIN and min(ratios) <= 1 else 1)
+        allowed = _CLOSE_SECONDS * (_PATIENCE if median(ratios) > blocks.PLAIN and min(ratios) <= 1 else 1)
         is_plain = blocks.is_plain(found)
-        is_late = any(of_all_ranks(time.perf_counter() - began > (_TRIAL_SECONDS if is_plain else allowed)))
+        is_late = any(of_all_ranks(time.perf_counter() - began > (_PLAIN_SECONDS if is_plain else allowed)))
         if_soon = blocks.FEWEST_BLOCKS if is_plain else blocks.BLOCKS
         if len(found) >= ((if_plain if is_plain else if_close) if is_late else if_soon):
             break
