@@ -1,7 +1,9 @@
 """`generate` with a static cache, whose steps transformers compiles, or which are replayed from a CUDA graph."""
 
 import contextlib
+import copy
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +32,7 @@ def static_cache(model: nn.Module, *, graphed: bool) -> list[patching.Patch]:
         try:
             if call.is_ours:
                 ahead = running_ahead.arguments(model, kwargs) if graphed else {}
-                kwargs = kwargs | ahead | {"cache_implementation": "static"}
+                args, kwargs = _asking_for_static(args, kwargs | ahead)
             return own(model, *args, **kwargs)
         finally:
             call.is_ours = False
@@ -54,10 +56,25 @@ def is_cache(value: object) -> bool:
 def _leaves_the_cache_to_us(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if not sampling.is_plain_call(args, kwargs) or any(kwargs.get(name) is not None for name in _THEIRS):
         return False
-    given = {"generation_config": args[1] if len(args) > 1 else None} | kwargs
-    config, _ = model._prepare_generation_config(**given)
+    given = _given_config(args, kwargs)
+    if not isinstance(given, sys.modules["transformers.generation.configuration_utils"].GenerationConfig | None):
+        return False  # a model's own `generate` may take something else there
+    config, _ = model._prepare_generation_config(**kwargs | {"generation_config": given})
     is_free = config.cache_implementation is None and config.use_cache and not config.return_dict_in_generate
-    return is_free and config.get_generation_mode() in _APPENDING
+    # A prompt's chunks would be taken for steps, which have one token each.
+    return is_free and config.prefill_chunk_size is None and config.get_generation_mode() in _APPENDING
+
+
+def _given_config(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("generation_config")
+
+
+def _asking_for_static(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """transformers deprecates a setting that is given beside a configuration."""
+    if (config := copy.copy(_given_config(args, kwargs))) is None:
+        return args, kwargs | {"cache_implementation": "static"}
+    config.cache_implementation = "static"
+    return ((args[0], config), kwargs) if len(args) > 1 else (args, kwargs | {"generation_config": config})
 
 
 class _Steps:
@@ -133,6 +150,10 @@ class _Waits(TorchDispatchMode):
     found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled() and func.namespace == "aten":
+            with self:  # ops then arrive whole, and `bool`, `where` or `to` would hide the part that waits
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         result = func(*args, **(kwargs or {}))
         tensors = [one for one in tree_leaves((args, kwargs, result)) if isinstance(one, Tensor)]
         if "index" in func.__name__:  # only a mask makes its size depend on values

@@ -44,13 +44,31 @@ def test_a_sliding_window_is_graphed_before_and_after_it_is_full(window, python_
     assert calls[-1] - calls[-2] == 2 * (1 + python_steps)
 
 
-def test_a_step_that_makes_a_tensor_from_a_list_isnt_captured():
+FACTORS = {
+    "plain": lambda x: 2,
+    "list": lambda x: torch.tensor([2.0], device="cuda"),
+    "upload": lambda x: torch.ones(1).to(x.device),
+    "branch": lambda x: 2 if x.sum() > 0 else 3,
+    "tolist": lambda x: x.sum().sign().tolist(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("factor", FACTORS)
+def test_a_step_is_captured_unless_it_waits_or_copies_from_the_host(factor, mode):
     model, ids = built(**SIZES).cuda().eval(), tokens(1, 9).cuda()
-    forward = model.model.norm.forward
-    model.model.norm.forward = lambda x: forward(x) * torch.tensor([2.0], device="cuda")
+    forward, captured = model.model.norm.forward, []
+
+    def scaled(x):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        return forward(x) * FACTORS[factor](x)
+
+    model.model.norm.forward = scaled
     expected = model.generate(ids, max_new_tokens=8)
     kernelgate.apply(model, {"cache": "graphed"})
-    assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
+    with mode():
+        assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
+    assert any(captured) == (factor == "plain")
 
 
 @pytest.mark.parametrize("after", [1, 5, 19, 20])

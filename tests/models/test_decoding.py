@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from tiny_models import WORDS, assert_near, built, served, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,10 @@ class Graph(TorchDispatchMode):
         self.ops, self.overwritten, self.replays = [], [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.is_inference_mode_enabled():  # an op such as `to` is then called a view even when it copies
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         assert func is not torch.ops.aten._local_scalar_dense.default, "a capture can't wait for the GPU"
         if func._schema.is_mutable:
             self.overwritten.append((args[0], args[0].clone()))
@@ -114,8 +119,57 @@ def test_a_step_that_reads_a_windows_count_isnt_captured(graphs):
     assert replays(model, graphs) == []
 
 
-def test_a_step_that_depends_on_a_tensors_value_isnt_captured(graphs):
-    assert replays(built(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).eval(), graphs) == []
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_step_that_depends_on_a_tensors_value_isnt_captured(graphs, mode):
+    model = built(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).eval()
+    with mode():
+        assert replays(model, graphs) == []
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "wait", [bool, torch.where, lambda x: x.to("meta"), lambda x: x.repeat_interleave(x.long()), lambda x: x[x > 0]]
+)
+def test_a_wait_is_seen_inside_another_op(mode, wait):
+    with mode(), decoding._Waits() as waits:
+        x = torch.ones(1).double().reshape(1)
+        assert not waits.found
+        wait(x)
+    assert waits.found
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 4})])
+def test_steps_are_captured_in_inference_mode_too(graphs, kind, settings):
+    model = built(kind, **settings).eval()
+    with torch.inference_mode():
+        assert replays(model, graphs) == [5, 7, 6]
+
+
+def test_a_prompt_may_come_in_chunks_that_overflow_a_window(graphs):
+    model, options = built("mistral", sliding_window=10).eval(), {"max_new_tokens": 8, "prefill_chunk_size": 2}
+    expected = model.generate(tokens(2, 24), **options)
+    kernelgate.apply(model, {"cache": "graphed"})
+    assert torch.equal(model.generate(tokens(2, 24), **options), expected)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_call_with_a_configuration_is_graphed_with_no_warning_and_keeps_its_own(graphs, monkeypatch, by_name):
+    model, config = built().eval(), transformers.GenerationConfig(max_new_tokens=8)
+    args, kwargs = ((tokens(),), {"generation_config": config}) if by_name else ((tokens(), config), {})
+    expected, before = model.generate(*args, **kwargs), config.to_dict()
+    kernelgate.apply(model, {"cache": "graphed"})
+    monkeypatch.setattr("transformers.generation.utils.logger", logger := mock.Mock())
+    assert torch.equal(model.generate(*args, **kwargs), expected)
+    assert (len(graphs), logger.mock_calls, config.to_dict()) == (1, [], before)
+
+
+def test_a_models_own_generate_may_take_a_tensor_second_as_blip_2s_does(graphs):
+    model, ids = built().eval(), tokens()
+    usual = model.generate
+    model.generate = lambda ids, mask: usual(ids, attention_mask=mask, max_new_tokens=8)
+    expected = model.generate(ids, torch.ones_like(ids))
+    kernelgate.apply(model, {"cache": "graphed"})
+    assert torch.equal(model.generate(ids, torch.ones_like(ids)), expected)
 
 
 def test_a_hook_still_sees_every_step(graphs):
