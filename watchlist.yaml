@@ -324,6 +324,7 @@ features:
     source: nvrtc
     priority: medium
     why: Tensor cores on operands in registers, for few rows
+    mentions: [mma.sync]
     actions: [Rerun the FP4 benchmarks]
   mma.wgmma:
     source: nvrtc
