@@ -14,7 +14,7 @@ import torch
 from kernelgate.kernels import attention
 from kernelgate.models import choices
 from kernelgate.trials import blocks
-from kernelgate.worker.programs import first_calls, search
+from kernelgate.worker.programs import first_calls, profiling, search
 from kernelgate.worker.programs.outputs import Incomparable, Reference
 from kernelgate.worker.programs.replay import Replay, with_static_cache
 from kernelgate.worker.programs.steps import Steps
@@ -203,3 +203,12 @@ def test_a_graph_is_tried_before_the_layers_and_if_it_loses_after_them_too(monke
     with tiny_models.served(), replay_of(tiny_models.built(num_hidden_layers=1).eval(), generates=True) as replay:
         search.Search(replay, {"search": {}, "margin": 1.02, "barred": []}, found := {}, lambda: None).run()
     assert tried == expected and found["choices"] == {"cache": "graphed"}
+
+
+def test_peak_memory_covers_the_tokens_that_a_profile_leaves_out():
+    def peak(tokens):
+        with Replay(model, model.generate, ((ids,), {"max_new_tokens": tokens}), generates=True, backward=False) as one:
+            return profiling.peak_bytes(one)
+
+    model, ids = tiny_models.built().eval(), tiny_models.tokens(2, 2)
+    assert peak(40) > peak(20)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _MOST_TOKENS = 16  # of a `generate`: each makes thousands of events, which take
 def shares(replay: Replay) -> dict[str, float]:
     """By the outermost of torch's ops: on a GPU, the time of the kernels that it launched."""
     on_gpu, total = replay.device.type == "cuda", 1e9 * replay.seconds(_MOST_TOKENS)
-    events = _events(replay, activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
+    events = _events(replay.step(_MOST_TOKENS), activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
     ops = (event for event in events if event.device_type() == DeviceType.CPU and event.name().startswith("aten::"))
     times, outermost = Counter[str](), dict[int, str]()
     open_ops: dict[int, tuple[str, int]] = {}  # by thread, with its end
@@ -42,12 +43,12 @@ def shares(replay: Replay) -> dict[str, float]:
 
 def peak_bytes(replay: Replay) -> int:
     """On the CPU, that is the model's own tensors and the most that a step adds to them."""
+    step = replay.step()
     if replay.device.type == "cuda":
-        step = replay.step()
         torch.cuda.reset_peak_memory_stats(replay.device)
         step()
         return torch.cuda.max_memory_allocated(replay.device)
-    events = _events(replay, activities=[ProfilerActivity.CPU], profile_memory=True)
+    events = _events(step, activities=[ProfilerActivity.CPU], profile_memory=True)
     changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
     own = sum(
         tensor.numel() * tensor.element_size() for tensor in (*replay.model.parameters(), *replay.model.buffers())
@@ -55,8 +56,7 @@ def peak_bytes(replay: Replay) -> int:
     return int(own + max(itertools.accumulate(event.nbytes() for event in changes), default=0))
 
 
-def _events(replay: Replay, **options: Any) -> list[Any]:
-    step = replay.step(_MOST_TOKENS)
+def _events(step: Callable[[], None], **options: Any) -> list[Any]:
     with profile(**options) as profiler:
         step()
     assert profiler.profiler and profiler.profiler.kineto_results
