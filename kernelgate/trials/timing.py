@@ -1,5 +1,6 @@
 """Paired timing of two functions on the same inputs. A is the current choice, and B the challenger."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -7,7 +8,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
@@ -38,6 +39,14 @@ _CYCLES_PER_SECOND = 2e9  # a GPU with a slower clock only gives the host more o
 _busy_until: dict[torch.device, float] = {}
 
 
+@contextlib.contextmanager
+def _backward_in_this_thread() -> Iterator[None]:
+    """A program hands a whole backward pass to the GPU's thread. Once for each call, that would hide any gain."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@_backward_in_this_thread()
 def compare(
     a: Callable[[], object],
     b: Callable[[], object],
@@ -119,6 +128,7 @@ def compare_replays(
     return {"blocks": found, "eager_blocks": found, "steady": steady, "clocks": clocks}
 
 
+@_backward_in_this_thread()
 def sampler(
     work: Callable[[], object], device: torch.device, restore: Restore = None
 ) -> Callable[[], tuple[float, float]]:
@@ -127,6 +137,7 @@ def sampler(
     seconds, _ = _warm_up(sides, device)
     order = "A" * (1 if seconds > 0.02 else 3 if seconds > 1e-3 else 7)
 
+    @_backward_in_this_thread()
     def take() -> tuple[float, float]:
         _wall_times(sides, device, 1, "A")  # the other process had the device, and its caches, until now
         eager = median(_wall_times(sides, device, _calls_in_a_row(seconds), order[:3], restore))

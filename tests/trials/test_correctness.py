@@ -268,6 +268,17 @@ def test_an_op_that_works_in_place_is_timed_on_its_inputs_and_not_on_its_own_out
     assert all(fresh[-4 * len(found["blocks"]) :])
 
 
+def test_timing_hands_no_backward_pass_to_another_thread():
+    seen, cpu = set(), torch.device("cpu")
+
+    def work():
+        seen.add(torch.autograd.is_multithreading_enabled())
+
+    timing.compare(work, work, cpu, None)
+    timing.sampler(work, cpu)()
+    assert seen == {False} and torch.autograd.is_multithreading_enabled()
+
+
 def test_neither_side_takes_the_operands_that_the_other_has_just_had():
     op, taken = kernelgate.op(cases=[{}], inputs=matrix)(lambda x: x), []
     calls = [Call.make(op, {}, torch.device("cpu")) for _ in range(3)]
